@@ -1,0 +1,38 @@
+"""Running the lab's command line from a benchmark."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def timed(command: list[str], **options: Any) -> tuple[dict[str, Any], float]:
+    """Run a command that prints JSON on its last lines. Returns that, and the seconds that it took."""
+    started = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return json.loads(done.stdout[done.stdout.index("{") :]), time.perf_counter() - started
+
+
+def run_lab(
+    file: str, name: str, mode: str, settings: dict[str, Any], cache: str | None = None, out: Path | None = None
+) -> tuple[dict[str, Any], float]:
+    """The JSON that a mode prints, and the seconds that the whole process took."""
+    overrides = [word for path, value in settings.items() for word in ("--set", f"{path}={json.dumps(value)}")]
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, str(ROOT / "run_lab.py"), file, name, mode, "--json", "--out", str(out or scratch)]
+        return timed(command + overrides, cwd=ROOT, env=os.environ | ({"SLM_LAB_CACHE": cache} if cache else {}))
+
+
+def print_table(rows: list[dict[str, str]]) -> None:
+    """As Markdown, for the docs."""
+    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print("| " + " | ".join(cells) + " |")
+    print(flush=True)

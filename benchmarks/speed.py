@@ -1,0 +1,93 @@
+"""Time the cases of spec/benchmark.json beside Stable-Baselines3 and SBX. Run it on an idle machine.
+
+python benchmarks/speed.py [CASE ...]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from lab import ROOT, print_table, run_lab, timed
+
+HERE = Path(__file__).resolve().parent
+FILE = "spec/benchmark.json"
+NAMES = {"sb3": "SB3", "sbx": "SBX"}
+
+
+def peers_python() -> str:
+    """The peers' own venv, set up on first use, with the lab's versions of torch and the environments."""
+    venv, wanted = HERE / ".peers", (HERE / "peers.txt").read_text()
+    python, stamp = str(venv / "bin" / "python"), venv / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        subprocess.run([sys.executable, "-m", "venv", str(venv)], check=True)
+        pins = ["-r", str(HERE / "peers.txt"), "-c", str(ROOT / "constraints.txt")]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
+def run_peer(library: str, threads: int, spec: dict[str, Any], share: int = 1) -> tuple[float, float]:
+    """Steady-state frames a second and whole-process seconds, on `1 / share` of the budget."""
+    spec = spec | {"env": spec["env"] | {"max_frame": spec["env"]["max_frame"] // share}}
+    result, seconds = timed([peers_python(), str(HERE / "peer.py"), library, str(threads)], input=json.dumps(spec))
+    print(f"  {NAMES[library]}, {threads} threads, 1/{share}: {result['fps']:,.0f} frames/s", file=sys.stderr)
+    return result["fps"], seconds
+
+
+def run_own(case: str, cache: str, settings: dict[str, Any]) -> tuple[float, float]:
+    summary, seconds = run_lab(FILE, case, "train", settings, cache)
+    session = summary["sessions"][0]
+    fps = session["frames"] / session["train_seconds"]
+    print(f"  lab, {settings}: {fps:,.0f} frames/s", file=sys.stderr)
+    return fps, seconds
+
+
+def measure(case: str, repeats: int) -> tuple[dict[str, str], dict[str, str]]:
+    print(case, file=sys.stderr)
+    base = {"meta.seed": 0, "meta.eval_frequency": None}  # the peers do not evaluate
+    spec = run_lab(FILE, case, "check", base)[0]["spec"]
+    pilots = {(library, threads): run_peer(library, threads, spec, 4)[0] for library in NAMES for threads in (1, 2)}
+    best = max(pilots, key=pilots.__getitem__)
+    own, peer = [], []
+    with tempfile.TemporaryDirectory() as cache:
+        empty_cache = run_own(case, cache, base)[1]
+        for seed in range(repeats):
+            own.append(run_own(case, cache, base | {"meta.seed": seed}))
+            peer.append(run_peer(*best, spec | {"meta": {"seed": seed}}))
+        eager, eager_seconds = run_own(case, cache, base | {"meta.compile": False})
+    own_fps, warm_cache = map(median, zip(*own, strict=True))
+    peer_fps, sb3_seconds = map(median, zip(*peer, strict=True))
+    if best[0] != "sb3":
+        sb3_seconds = run_peer("sb3", max((1, 2), key=lambda threads: pilots["sb3", threads]), spec)[1]
+    steady = {
+        "Case": f"`{case}`",
+        "Lab": f"{own_fps:,.0f}",
+        "Faster peer": f"{peer_fps:,.0f} ({NAMES[best[0]]}, {best[1]} thread{'s' * (best[1] > 1)})",
+        "Ratio": f"**{own_fps / peer_fps:.1f}×**",
+        "Lab, eager": f"{eager:,.0f}",
+    }
+    seconds = {"Warm cache": warm_cache, "Empty cache": empty_cache, "Eager": eager_seconds, "SB3": sb3_seconds}
+    whole = {"Case": f"`{case}`", "Frames": f"{spec['env']['max_frame']:,}"}
+    return steady, whole | {title: f"{value:.1f} s" for title, value in seconds.items()}
+
+
+def main() -> None:
+    cases = list(json.loads((ROOT / FILE).read_text()))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    steady, whole = zip(*(measure(case, arguments.repeats) for case in arguments.cases or cases), strict=True)
+    print("Steady state, in frames a second:\n")
+    print_table(list(steady))
+    print("The whole process:\n")
+    print_table(list(whole))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""SLM Lab. Names load on first use, so that `slm-lab --help` does not wait for torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
+    from slm_lab.agent.algorithm.learner import Learner
+    from slm_lab.agent.memory.base import Memory, MemorySettings
+    from slm_lab.agent.net.base import Net, NetSettings
+    from slm_lab.experiment.session import Session, get_session_data
+    from slm_lab.experiment.spec import Spec, load_spec
+    from slm_lab.experiment.trial import Trial
+    from slm_lab.space.volume import nanflatten, ndenumerate_nonan
+    from slm_lab.spec.errors import RunError, SpecError
+    from slm_lab.storage.run_folder import load_run
+
+__all__ = [
+    "Algorithm",
+    "AlgorithmSettings",
+    "Learner",
+    "Memory",
+    "MemorySettings",
+    "Net",
+    "NetSettings",
+    "RunError",
+    "Session",
+    "Spec",
+    "SpecError",
+    "Trial",
+    "get_session_data",
+    "load_run",
+    "load_spec",
+    "nanflatten",
+    "ndenumerate_nonan",
+]
+
+_HOMES = {
+    "agent.algorithm.base": ("Algorithm", "AlgorithmSettings"),
+    "agent.algorithm.learner": ("Learner",),
+    "agent.memory.base": ("Memory", "MemorySettings"),
+    "agent.net.base": ("Net", "NetSettings"),
+    "experiment.session": ("Session", "get_session_data"),
+    "experiment.spec": ("Spec", "load_spec"),
+    "experiment.trial": ("Trial",),
+    "space.volume": ("nanflatten", "ndenumerate_nonan"),
+    "spec.errors": ("RunError", "SpecError"),
+    "storage.run_folder": ("load_run",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"slm_lab.{module}"), name)
+    raise AttributeError(f"module 'slm_lab' has no attribute {name!r}")

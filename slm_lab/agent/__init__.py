@@ -1,0 +1,1 @@
+"""Agents: an algorithm, a memory and nets, each chosen by name."""

@@ -1,0 +1,267 @@
+"""The base of algorithms with nets: it runs their `act` and `update` as steps, eagerly or compiled."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
+from slm_lab.agent.context import Context
+from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.net.base import NETS, Net
+from slm_lab.agent.normalize import RewardScaler, StateReader
+from slm_lab.agent.schedules import Hyper
+from slm_lab.compute.optimizers import Optimizer
+from slm_lab.compute.step import Batch, Step, as_batch
+from slm_lab.space.group import Group
+from slm_lab.space.rows import Columns
+from slm_lab.space.volume import DataSpace
+from slm_lab.spec.errors import RunError, SpecError, under
+from slm_lab.spec.settings import Fraction
+
+Column = TypeVar("Column", Tensor, np.ndarray)
+_INFERENCE_ROWS = 2048
+
+
+def following(batch: Mapping[str, Column]) -> dict[str, Column]:
+    """What came after each transition, under the names that nets read: `next_state` as `state`, and so on."""
+    return {name.removeprefix("next_"): column for name, column in batch.items() if name.startswith("next_")}
+
+
+class LearnerSettings(AlgorithmSettings):
+    gamma: Fraction = 0.99
+    """The discount."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """Counters, kept off the module because its attributes are slow to set."""
+
+    frame: int = 0
+    transitions: int = 0
+    updates: int = 0
+    loss: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)  # of each statistic, since the last log point
+    counts: dict[str, int] = field(default_factory=dict)
+
+    saved = ("frame", "transitions", "updates", "loss", "sums", "counts")
+
+
+class Learner(Algorithm):
+    """A subclass builds its nets, and writes four methods: `act`, `update`, `ready` and `learn`.
+
+    `act` and `update` are plain torch, and may be compiled. So they may read only their arguments, parameters,
+    buffers and `self.hyper`, and may not branch on a tensor's value. `ready` and `learn` are ordinary Python.
+    """
+
+    Settings = LearnerSettings
+    memory: Any
+    noise_size: int  # columns of uniform noise that `act` takes
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__(settings, context)
+        _require_same_spaces(context)
+        envs = context.envs
+        self.net_settings = context.agent.net
+        self.hyper = Hyper(settings)
+        self.reader = StateReader(context.states, envs[0].normalize_obs)
+        self.rewards = RewardScaler(
+            [len(group.rows) for group in context.groups],
+            [env.reward_scale for env in envs],
+            [env.normalize_reward for env in envs],
+            settings.gamma,
+        )
+        with under("memory"):
+            self.memory = MEMORIES.find(context.agent.memory.name)(context.agent.memory, context)
+        self.rng = context.rng("learn")
+        self.progress = Progress()
+        self.state_moments = self.reader.moments
+        self.saved = ("memory", "rng", "progress", "rewards", "state_moments", *self.saved)
+        self._advance_hyper = self.hyper.advance
+        self._rates: list[tuple[np.ndarray, Callable[[int], float]]] = []
+        self._act_steps: dict[Group, Step] = {}
+        self._update_steps: dict[tuple[Any, int], Step] = {}
+        self._modal: list[nn.Module] | None = None
+
+    def act(self, batch: Batch, noise: Tensor | None) -> Batch:
+        """Return "action", and any other columns to keep with it. Without noise, act greedily."""
+        raise NotImplementedError
+
+    def update(self, batch: Batch) -> Batch:
+        """Take one optimiser step. Return "loss", and any other single numbers to log."""
+        raise NotImplementedError
+
+    def ready(self) -> bool:
+        """Whether to `learn` now. It is asked once a tick."""
+        raise NotImplementedError
+
+    def learn(self) -> None:
+        """Take batches from `self.sample()`, and pass them to `self.optimize`."""
+        raise NotImplementedError
+
+    def make_net(self) -> Net:
+        """A new net, as the spec describes it."""
+        with under("net"):
+            return NETS.find(self.net_settings.type)(self.net_settings, self.context.states)
+
+    def make_optimizer(self, *modules: nn.Module) -> Optimizer:
+        """The spec's optimiser for these modules, with its clipping and its schedule. Keep it as an attribute."""
+        net = self.net_settings
+        optimizer = Optimizer(modules, net.optim_spec, net.clip_grad_val)
+        if net.lr_scheduler_spec:
+            self._rates.append((optimizer.lr.numpy(), net.lr_scheduler_spec.rate(net.optim_spec.lr)))
+        return optimizer
+
+    def sample(self) -> Columns:
+        """The memory's next batch, with rewards as they are to be learned."""
+        return self.rewards.normalized(self.memory.sample())
+
+    def optimize(self, columns: Columns, update: Callable[[Batch], Batch] | None = None) -> Columns:
+        """Run `update` (by default `self.update`) on these columns, and log what it returns."""
+        function = update or self.update
+        key = function, len(columns["state"])
+        if key not in self._update_steps:
+            self._update_steps[key] = self._make_step(function.__name__, self._in_training(function), columns)
+        results = self._update_steps[key](columns)
+        progress = self.progress
+        for name, result in results.items():
+            if not result.ndim:
+                value = float(result)
+                if not math.isfinite(value):
+                    raise RunError(
+                        f"{self.context.groups[0].locate()}: the {name} of {self.context.agent.name} is {value}. "
+                        "Try a lower learning rate, clip_grad_val, normalize_obs or normalize_reward."
+                    )
+                progress.sums[name] = progress.sums.get(name, 0.0) + value
+                progress.counts[name] = progress.counts.get(name, 0) + 1
+        progress.loss = float(results.get("loss", progress.loss))
+        progress.updates += 1
+        return results
+
+    def infer(self, function: Callable[[Batch], Tensor], columns: Columns) -> np.ndarray:
+        """Run a net eagerly, without gradients, on any number of rows."""
+        with torch.inference_mode():
+            chunks = (
+                as_batch({name: column[start : start + _INFERENCE_ROWS] for name, column in columns.items()})
+                for start in range(0, len(columns["state"]), _INFERENCE_ROWS)
+            )
+            return np.concatenate([function(self._read(chunk)).numpy() for chunk in chunks])
+
+    @property
+    def updates(self) -> int:
+        return self.progress.updates
+
+    @property
+    def explore_var(self) -> float | None:
+        return self.hyper.scheduled.get("explore_var")
+
+    def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
+        for group in state_a.groups:
+            if not group.active:
+                continue
+            step = self._act_steps.get(group) or self._bind(group, greedy)
+            if not greedy:
+                rng.random(out=step.inputs["noise"], dtype=np.float32)
+            decision = group.decision
+            for name, column in step(group.rows.percept).items():
+                if name not in decision:
+                    decision[name] = np.zeros_like(column)
+                decision[name][...] = column
+
+    def space_update(self, body_a: DataSpace, frame: int) -> float | None:
+        progress = self.progress
+        for index, group in enumerate(body_a.groups):
+            transitions = group.transitions
+            if transitions is None:
+                continue
+            if self.state_moments:
+                self.state_moments.add(transitions["state"])
+            self.memory.add(self.rewards.on_arrival(index, transitions) if self.rewards.needed else transitions)
+            progress.transitions += len(transitions["row"])
+        progress.frame = frame
+        self._advance_hyper(frame)
+        if not self.ready():
+            return None
+        for lr, rate in self._rates:
+            lr[()] = rate(frame)
+        if self.state_moments:
+            self.reader.refresh()
+        if self.rewards.needed:
+            self.rewards.refresh()
+        self.learn()
+        return progress.loss
+
+    def report(self) -> dict[str, float]:
+        """The current schedules, and the mean of each statistic since the last log point."""
+        progress = self.progress
+        means = {name: total / progress.counts[name] for name, total in progress.sums.items()}
+        progress.sums, progress.counts = {}, {}
+        rates = [module.lr.item() for module in self.children() if isinstance(module, Optimizer)]
+        return ({"lr": float(f"{rates[0]:.7g}")} if rates else {}) | self.hyper.scheduled | means
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self.hyper.advance(self.progress.frame)
+
+    def _bind(self, group: Group, greedy: bool) -> Step:
+        """Evaluation runs eagerly: it is too short to repay a compile."""
+
+        def act(batch: Batch) -> Batch:
+            with torch.no_grad():
+                decision = self.act(self._read(batch), batch.get("noise"))
+            return decision | {"action": decision["action"].reshape(group.rows.action.shape)}
+
+        self._set_training(False)
+        noise = {} if greedy else {"noise": np.zeros((len(group.rows), self.noise_size), np.float32)}
+        self._act_steps[group] = self._make_step("act", act, group.rows.percept | noise, eager=greedy)
+        return self._act_steps[group]
+
+    def _make_step(self, name: str, function: Callable[[Batch], Batch], example: Columns, eager: bool = False) -> Step:
+        return Step(f"{type(self).__name__}.{name}", self, function, example, None if eager else self.context.compiler)
+
+    def _read(self, batch: Batch) -> Batch:
+        read = self._modules["reader"].forward  # type: ignore[union-attr]
+        return batch | {name: read(batch[name]) for name in ("state", "next_state") if name in batch}
+
+    def _in_training(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+        def run(batch: Batch) -> Batch:
+            self._set_training(True)
+            try:
+                with torch.enable_grad():
+                    return update(self._read(batch))
+            finally:
+                self._set_training(False)
+
+        return run
+
+    def _set_training(self, training: bool) -> None:
+        """Nets are in training mode only during an update, and target nets never. `nn.Module.train` is too slow."""
+        if self._modal is None:
+            self._modal = [module for module in self.modules() if module.training]
+        for module in self._modal:
+            vars(module)["training"] = training
+
+
+def _require_same_spaces(context: Context) -> None:
+    def traits(group: Group, env: Any) -> Sequence[tuple[str, Any]]:
+        states, actions = group.states, group.actions
+        return [
+            ("observation shapes", [(*part.path, part.space.shape, part.stop) for part in states.parts]),
+            ("observation types", states.floats),
+            ("actions", (actions.branches, actions.bounded.tolist())),
+            ("action masks", "mask" in group.rows.percept),
+            ("normalize_obs", env.normalize_obs),
+        ]
+
+    first = context.groups[0]
+    for group, env in zip(context.groups, context.envs, strict=True):
+        for (name, own), (_, other) in zip(traits(group, env), traits(first, context.envs[0]), strict=True):
+            if own != other:
+                raise SpecError(
+                    f"one net cannot serve {first.env_name} and {group.env_name}: they differ in their {name}. "
+                    'Give each an agent of its own, with "body": {"product": "inner"}.'
+                )

@@ -1,0 +1,46 @@
+"""What an algorithm and its memory are told about the run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slm_lab.compute.compiler import Compiler
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.group import Group
+from slm_lab.space.observations import StateCodec
+from slm_lab.space.seeds import stream
+
+
+@dataclass(frozen=True)
+class Context:
+    """One agent's place in a session."""
+
+    agent: Any  # its block of the spec: `algorithm`, `memory`, `net`
+    groups: Sequence[Group]
+    envs: Sequence[Any]  # the settings of each group's environment
+    seed: int
+    compiler: Compiler
+
+    @property
+    def states(self) -> StateCodec:
+        return self.groups[0].states
+
+    @property
+    def actions(self) -> ActionCodec:
+        return self.groups[0].actions
+
+    @property
+    def rows(self) -> int:
+        """How many copies of environments the agent acts in."""
+        return sum(len(group.rows) for group in self.groups)
+
+    @property
+    def max_frame(self) -> int:
+        """The budgets of its environments, summed."""
+        return sum({group.e: group.clock.max_frame for group in self.groups}.values())
+
+    def rng(self, name: str) -> np.random.Generator:
+        """A random stream that depends only on the session's seed, the agent and `name`."""
+        return stream(self.seed, "agent", self.groups[0].a, name)

@@ -1,0 +1,56 @@
+"""What every memory has in common."""
+
+from typing import Any, ClassVar
+
+import psutil
+
+from slm_lab.agent.context import Context
+from slm_lab.space.rows import Columns
+from slm_lab.spec.errors import SpecError
+from slm_lab.spec.registry import Registry
+from slm_lab.spec.settings import Settings
+
+
+class MemorySettings(Settings):
+    name: str
+    """A built-in memory, or `package.module:Class`."""
+
+
+class Memory:
+    """Keeps transitions, as columns. Those that `add` gets are valid only during the call."""
+
+    Settings: ClassVar[type[MemorySettings]] = MemorySettings
+    on_policy: ClassVar[bool] = False  # whether it gives each transition once, in order
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        self.settings, self.context = settings, context
+
+    def add(self, transitions: Columns) -> None:
+        raise NotImplementedError
+
+    def sample(self) -> Columns:
+        """A batch to learn from."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+
+def require_room(transitions: int, context: Context, *path: str, state_share: float = 2) -> None:
+    """Refuse to keep more transitions than the machine has memory for. Each holds `state_share` states."""
+    rows = context.groups[0].rows
+    needed = transitions * (state_share * rows.state[0].nbytes + rows.action[0].nbytes + 18)
+    if needed > (total := psutil.virtual_memory().total):
+        raise SpecError(
+            f"{transitions:,} transitions need {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:.1f} GB", *path
+        )
+
+
+MEMORIES = Registry(
+    "memory",
+    Memory,
+    {
+        "OnPolicyBatchReplay": "slm_lab.agent.memory.on_policy:OnPolicyBatchReplay",
+        "Replay": "slm_lab.agent.memory.replay:Replay",
+    },
+)

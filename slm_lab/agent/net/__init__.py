@@ -1,0 +1,1 @@
+"""Nets that turn states into features. Algorithms add the heads."""

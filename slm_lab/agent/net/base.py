@@ -1,0 +1,98 @@
+"""What every net has in common."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import field_validator
+from torch import Tensor, nn
+
+from slm_lab.agent.losses import LossSettings
+from slm_lab.agent.schedules import LRSchedulerSpec
+from slm_lab.compute.optimizers import OptimSpec
+from slm_lab.compute.step import Batch
+from slm_lab.space.observations import StateCodec
+from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.spec.registry import Registry
+from slm_lab.spec.settings import Count, Fraction, Positive, Real, Settings, either
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    kind.__name__.lower(): kind
+    for kind in (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.LeakyReLU, nn.Softplus)
+}
+Init = Literal["orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"]
+
+
+class NetSettings(Settings):
+    type: str
+    """A built-in net, or `package.module:Class`."""
+    hid_layers_activation: str = "relu"
+    """relu, tanh, sigmoid, elu, selu, gelu, silu, mish, leakyrelu or softplus."""
+    init_fn: Init | None = None
+    """How weights start, with biases at 0. null keeps torch's own way."""
+    shared: bool = False
+    """Whether actor and critic share their hidden layers."""
+    log_std_init: Real = 0.0
+    """The starting log deviation of a Gaussian policy. Bounded actions run from -1 to 1."""
+    optim_spec: OptimSpec = {"name": "Adam"}  # type: ignore[assignment]
+    """An optimiser of `torch.optim`: its `name`, `lr` and other arguments."""
+    lr_scheduler_spec: LRSchedulerSpec = None
+    """`LinearToZero` (at `frame`, by default `max_frame`), or one of `torch.optim.lr_scheduler`. Steps count frames."""
+    loss_spec: LossSettings = {"name": "MSELoss"}  # type: ignore[assignment]
+    """The loss between a value and its target: its `name` in `torch.nn`, and its arguments."""
+    clip_grad_val: Positive | None = None
+    """The largest norm of the gradient."""
+    update_type: Literal["replace", "polyak"] = "replace"
+    """How a target net follows the online net."""
+    update_frequency: Count = 1
+    """Frames between updates of a target net."""
+    polyak_coef: Fraction = 0.005
+    """The online net's weight in a polyak update."""
+    gpu: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"
+    """Nets run on the CPU. `true` says so in a notice."""
+    precision: Literal["auto", "float32"] = "auto"
+    """The precision of the arithmetic. `auto` is float32."""
+
+    @field_validator("hid_layers_activation")
+    @classmethod
+    def _known_activation(cls, name: str) -> str:
+        plain = name.lower().replace("_", "")
+        if plain not in ACTIVATIONS:
+            raise SpecError(f"unknown activation {show(name)}. {suggest(name, ACTIVATIONS)}")
+        return plain
+
+    def activation(self) -> nn.Module:
+        return ACTIVATIONS[self.hid_layers_activation]()
+
+    def useful_threads(self) -> int:
+        """How many threads its matrix products can keep busy."""
+        return 1
+
+
+class Net(nn.Module):
+    """Turns `batch["state"]`, float32 of shape [N, states.width], into features of shape [N, self.width]."""
+
+    Settings: ClassVar[type[NetSettings]] = NetSettings
+    width: int
+
+    def __init__(self, settings: Any, states: StateCodec) -> None:
+        super().__init__()
+        self.settings = settings
+
+    def forward(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def head(self, outputs: int, gain: float = 1.0) -> nn.Module:
+        """A last layer for these features."""
+        return self.initialized(nn.Linear(self.width, outputs), gain)
+
+    def initialized(self, layer: Any, gain: float = 2**0.5) -> nn.Module:
+        """The layer, with its weights drawn as `init_fn` says."""
+        name = self.settings.init_fn
+        if name:
+            getattr(nn.init, name)(layer.weight)
+            layer.weight.data *= gain / 2**0.5 if name.startswith("kaiming") else gain  # kaiming has √2 built in
+            nn.init.zeros_(layer.bias)
+        return layer
+
+
+NETS = Registry("net", Net, {"MLPNet": "slm_lab.agent.net.mlp:MLPNet"}, key="type")

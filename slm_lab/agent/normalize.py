@@ -1,0 +1,134 @@
+"""Scaling states and rewards for learning. Memories and metrics keep the environment's own."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slm_lab.space.observations import StateCodec
+from slm_lab.space.rows import Columns
+
+CLIP = 10.0
+
+
+class RunningMoments:
+    """Mean and variance of a stream. Blocks wait in a list, and are folded in many at a time."""
+
+    saved = ("count", "mean", "variance", "waiting", "waiting_count")
+
+    def __init__(self, shape: tuple[int, ...], decode: Callable[[np.ndarray], np.ndarray] = np.asarray) -> None:
+        self.count, self.mean, self.variance = 0, np.zeros(shape), np.ones(shape)
+        self.waiting: list[np.ndarray] = []
+        self.waiting_count = 0
+        self._decode = decode
+
+    def add(self, block: np.ndarray) -> None:
+        self.waiting.append(block.copy())
+        self.waiting_count += len(block)
+        if self.waiting_count >= 4096:
+            self.fold()
+
+    def fold(self) -> None:
+        """Chan's formula for merging the moments of two samples."""
+        block = self._decode(np.concatenate(self.waiting)).astype(np.float64)
+        self.waiting, self.waiting_count = [], 0
+        self.count += len(block)
+        share, shift = len(block) / self.count, block.mean(0) - self.mean
+        self.variance[...] = (1 - share) * (self.variance + share * shift**2) + share * block.var(0)
+        self.mean += share * shift
+
+    def catch_up(self) -> None:
+        """Fold, unless too little is waiting to matter."""
+        if self.waiting_count > min(31, self.count // 64):
+            self.fold()
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self.variance + 1e-8)
+
+
+class StateReader(nn.Module):
+    """From stored states to what nets take: float32 of shape [N, width], with bytes scaled to [0, 1]."""
+
+    mean: Tensor
+    std: Tensor
+    byte_scale: Tensor
+
+    def __init__(self, codec: StateCodec, normalize: bool) -> None:
+        super().__init__()
+        self.codec = codec
+        self.moments = RunningMoments((codec.width,), self._decode_array) if normalize else None
+        if normalize:
+            self.register_buffer("mean", torch.zeros(codec.width))
+            self.register_buffer("std", torch.ones(codec.width))
+        highs = [np.full(p.stop - p.start, max(p.space.high.max(), 1)) for p in codec.parts if p.start >= codec.floats]
+        if highs:
+            scale = 1 / np.concatenate(highs)
+            self.register_buffer("byte_scale", torch.tensor(scale[0] if np.ptp(scale) == 0 else scale).float())
+
+    def forward(self, state: Tensor) -> Tensor:
+        features = self._decode(state)
+        return ((features - self.mean) / self.std).clamp(-CLIP, CLIP) if self.moments else features
+
+    def refresh(self) -> None:
+        """Bring `mean` and `std` up to date with the states seen so far."""
+        if self.moments:
+            self.moments.catch_up()
+            self.mean.numpy()[:], self.std.numpy()[:] = self.moments.mean, self.moments.std
+
+    def _decode(self, state: Tensor) -> Tensor:
+        state, floats = state if state.dim() == 2 else state.flatten(1), self.codec.floats
+        if floats == self.codec.width:
+            return state
+        scaled = state[:, 4 * floats : 3 * floats + self.codec.width] * self.byte_scale
+        return torch.cat([state[:, : 4 * floats].contiguous().view(torch.float32), scaled], 1) if floats else scaled
+
+    def _decode_array(self, states: np.ndarray) -> np.ndarray:
+        return self._decode(torch.from_numpy(states)).numpy()
+
+
+class RewardScaler:
+    """Applies `reward_scale` as transitions arrive, and `normalize_reward` when they are learned from.
+
+    Each environment has statistics of its own. `rows` is the number of rows of each of the agent's groups.
+    """
+
+    saved = ("returns", "moments", "divisor")
+
+    def __init__(
+        self, rows: Sequence[int], scales: Sequence[float | str | None], normalize: Sequence[bool], gamma: float
+    ) -> None:
+        self._scales, self._gamma = scales, gamma
+        self._spans = [slice(stop - count, stop) for count, stop in zip(rows, np.cumsum(rows), strict=True)]
+        self.moments = [RunningMoments(()) if wanted else None for wanted in normalize]
+        self.returns = np.zeros(sum(rows))  # discounted, of each row's open episode
+        self.divisor = np.ones(sum(rows))
+        self._limit = np.repeat(np.where(normalize, CLIP, np.inf), rows)
+        self._normalizing = any(normalize)
+        self.needed = self._normalizing or any(scale is not None for scale in scales)
+
+    def on_arrival(self, group: int, transitions: Columns) -> Columns:
+        scale, moments, reward = self._scales[group], self.moments[group], transitions["reward"]
+        if scale is not None:
+            reward = np.sign(reward) if isinstance(scale, str) else reward * scale
+            transitions = transitions | {"reward": reward}
+        if moments:
+            row = transitions["row"]
+            returns = self.returns[row] * self._gamma + reward
+            moments.add(returns)
+            returns[transitions["terminated"] | transitions["truncated"]] = 0
+            self.returns[row] = returns
+        return transitions
+
+    def refresh(self) -> None:
+        for span, moments in zip(self._spans, self.moments, strict=True):
+            if moments:
+                moments.catch_up()
+                self.divisor[span] = moments.std if moments.variance > 1e-8 else 1.0
+
+    def normalized(self, transitions: Columns) -> Columns:
+        if not self._normalizing:
+            return transitions
+        row, limit = transitions["row"], self._limit[transitions["row"]]
+        return transitions | {"reward": np.clip(transitions["reward"] / self.divisor[row], -limit, limit)}

@@ -1,0 +1,45 @@
+"""Returns, advantages and targets, as pure functions.
+
+Sequences are flat: one row's transitions in order, then the next row's. `cut[t]` is true where t + 1 does not follow
+on from t, because the episode ended there (either way) or the row's transitions did.
+"""
+
+import numpy as np
+from torch import Tensor
+
+
+def discounted_sum(values: np.ndarray, discount: np.ndarray) -> np.ndarray:
+    """y[t] = values[t] + discount[t] * y[t + 1], with nothing after the end. All have shape [N].
+
+    Each pass doubles the distance covered, so a sequence of T steps takes log2(T) passes.
+    """
+    total, weight = values.astype(np.float64), discount.astype(np.float64)
+    weight[-1:] = 0
+    shift = 1
+    while weight.any():
+        total[:-shift] += weight[:-shift] * total[shift:]
+        weight[:-shift] *= weight[shift:]
+        shift *= 2
+    return total
+
+
+def generalized_advantage(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    cut: np.ndarray,
+    gamma: float,
+    lam: float,
+) -> np.ndarray:
+    """GAE (Schulman et al. 2016, arXiv:1506.02438). All arrays have shape [N].
+
+    `next_value` is that of the true next state, so a truncation bootstraps. The sum stops at every cut.
+    """
+    error = reward + gamma * np.where(terminated, 0, next_value) - value
+    return discounted_sum(error, np.where(cut, 0, gamma * lam))
+
+
+def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
+    """r + γ V(s'), with no V after a termination. All have shape [N]."""
+    return reward + discount * next_value.masked_fill(terminated, 0)

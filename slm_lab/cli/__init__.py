@@ -1,0 +1,1 @@
+"""Arguments, the progress display and error printing."""

@@ -1,0 +1,1 @@
+"""Running a step eagerly or compiled, flat weights and optimisers."""

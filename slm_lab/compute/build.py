@@ -1,0 +1,60 @@
+"""Turning a function of tensors into a native package, with AOTInductor."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """Several times faster than the library's tanh, and within 2e-7 of it."""
+    return 2 * torch.sigmoid(2 * x) - 1 if x.dtype == torch.float32 else NotImplemented
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    """A product with a single row or column is quicker as a fused loop than as a call into BLAS."""
+    if left.dtype != torch.float32 or min(*left.shape, *right.shape) > 1:
+        return NotImplemented
+    return (left[:, :, None] * right[None]).sum(1)
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = _mm(left, right) if beta == alpha == 1 else NotImplemented
+    return product if product is NotImplemented else product + bias
+
+
+def build_package(function: Callable[..., object], inputs: Sequence[Tensor], path: Path) -> None:
+    """Compile a function that works in place on its inputs, and move the package to `path` in one step."""
+    aten = torch.ops.aten
+    rewrites: Any = {aten.tanh.default: _tanh, aten.mm.default: _mm, aten.addmm.default: _addmm}
+    options = {
+        "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
+        "aot_inductor.precompile_headers": False,  # they take longer to make than they save
+    }
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent) as packages,
+        tempfile.TemporaryDirectory() as scratch,
+        # Inductor's own caches are large, and pickled.
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=scratch),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        from torch._inductor import aoti_compile_and_package
+        from torch._inductor.utils import clear_caches
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        clear_caches()  # they remember the folder of the last build
+        # On fake tensors, a function that reads values into Python fails instead of freezing them.
+        graph = make_fx(function, rewrites, tracing_mode="fake")(*inputs)
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        program = torch.export.export(graph, tuple(inputs))
+        package = Path(packages) / "step.pt2"
+        aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+        package.replace(path)

@@ -1,0 +1,78 @@
+"""The disk cache of compiled steps."""
+
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+import torch
+from torch import Tensor
+
+from slm_lab.compute import build
+
+log = logging.getLogger(__name__)
+
+
+def has_cpp_compiler() -> bool:
+    """Whether the compiler that torch would call is there."""
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return shutil.which(os.environ.get("CXX", usual)) is not None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SLM_LAB_CACHE") or platformdirs.user_cache_dir("slm_lab")) / "compiled"
+
+
+class Compiler:
+    """Hands out native code for a session's steps, and counts the time that it took to get it."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.building = False
+        self.seconds = 0.0
+        self.compiled_steps: set[str] = set()
+
+    def load(self, name: str, digest: str, function: Callable[..., object], inputs: Sequence[Tensor]) -> Any:
+        """A runner for `function`, whose fingerprint is `digest`. It is built if the cache lacks it."""
+        path = cache_folder() / f"{_cache_key(digest)}.pt2"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.building = True
+        try:
+            # Processes that want the same step wait for one build.
+            with filelock.FileLock(path.with_suffix(".lock")):
+                try:
+                    runner = _open(path) if path.exists() else None
+                except RuntimeError:  # a damaged package
+                    runner = None
+                if runner is None:
+                    log.info("Compiling %s. This takes about 10 s, once.", name)
+                    started = time.perf_counter()
+                    build.build_package(function, inputs, path)
+                    log.debug("Compiled %s in %.1f s", name, time.perf_counter() - started)
+                    runner = _open(path)
+        finally:
+            self.building = False
+        self.compiled_steps.add(name)
+        return runner
+
+
+def _open(path: Path) -> Any:
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1)
+
+
+def _cache_key(digest: str) -> str:
+    """The fingerprint, with all else that shapes the machine code."""
+    cpu_info = Path("/proc/cpuinfo")
+    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else [platform.processor()]
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), lines[0])
+    machine = (platform.machine(), platform.libc_ver(), features, torch.backends.cpu.get_cpu_capability())
+    versions = (torch.__version__, sys.implementation.cache_tag, Path(build.__file__).read_bytes())
+    return hashlib.sha256(repr((digest, machine, versions, torch.get_num_threads())).encode()).hexdigest()[:32]

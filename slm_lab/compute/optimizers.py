@@ -1,0 +1,170 @@
+"""Optimisers over flat weights.
+
+Adam, AdamW, RMSprop and SGD are written out as tensor arithmetic, so that they compile with the loss. They follow
+`torch.optim` exactly. Any other optimiser of `torch.optim` runs as it is, eagerly.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny
+from torch import Tensor, nn
+
+from slm_lab.compute.recording import UntraceableError
+from slm_lab.compute.weights import FlatWeights
+from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.spec.settings import NonNegative, Real, Settings
+
+Decay = Annotated[Real, Field(ge=0, lt=1)]
+
+
+class OptimSettings(Settings):
+    """An optimiser's name and arguments."""
+
+    moments: ClassVar[int] = 0
+
+    name: str
+    lr: NonNegative = 1e-3
+    """Learning rate."""
+
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+        """Take step number `count` in place."""
+        raise NotImplementedError
+
+
+class Adam(OptimSettings):
+    moments = 2
+
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    weight_decay: NonNegative = 0.0
+
+    def decay(self, weights: Tensor, gradient: Tensor, lr: Tensor) -> Tensor:
+        return gradient.add(weights, alpha=self.weight_decay)
+
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+        if self.weight_decay:
+            gradient = self.decay(weights, gradient, lr)
+        (mean, square), (beta1, beta2) = moments, self.betas
+        mean.lerp_(gradient, 1 - beta1)
+        square.lerp_(gradient * gradient, 1 - beta2)
+        step_size = (lr / (1 - beta1**count)).float()
+        unbias = (1 - beta2**count).rsqrt().float()
+        weights.sub_(step_size * mean / (square.sqrt() * unbias + self.eps))
+
+
+class AdamW(Adam):
+    weight_decay: NonNegative = 0.01
+
+    def decay(self, weights: Tensor, gradient: Tensor, lr: Tensor) -> Tensor:
+        weights.mul_(1 - lr * self.weight_decay)
+        return gradient
+
+
+class RMSprop(OptimSettings):
+    moments = 2
+
+    alpha: Decay = 0.99
+    eps: NonNegative = 1e-8
+    momentum: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+        if self.weight_decay:
+            gradient = gradient.add(weights, alpha=self.weight_decay)
+        square, velocity = moments
+        direction = gradient / (square.lerp_(gradient * gradient, 1 - self.alpha).sqrt() + self.eps)
+        weights.sub_(lr * (velocity.mul_(self.momentum).add_(direction) if self.momentum else direction))
+
+
+class SGD(OptimSettings):
+    moments = 1
+
+    momentum: NonNegative = 0.0
+    weight_decay: NonNegative = 0.0
+
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+        if self.weight_decay:
+            gradient = gradient.add(weights, alpha=self.weight_decay)
+        weights.sub_(lr * (moments[0].mul_(self.momentum).add_(gradient) if self.momentum else gradient))
+
+
+class TorchOptim(OptimSettings):
+    """Any optimiser of `torch.optim`, with its own arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def build(self, parameters: list[Tensor]) -> torch.optim.Optimizer:
+        return getattr(torch.optim, self.name)(parameters, lr=self.lr, **(self.model_extra or {}))
+
+
+def _parse_optimizer(block: Any) -> Any:
+    if not isinstance(block, dict):
+        return block
+    block = {"name": "Adam", **block}
+    name = str(block["name"])
+    known = {key: kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Optimizer"}
+    if name not in known:
+        raise SpecError(f"unknown optimiser {show(name)}. {suggest(name, known)}", "name")
+    written_out = {kind.__name__: kind for kind in (Adam, AdamW, RMSprop, SGD)}.get(name)
+    if written_out and block.keys() <= written_out.model_fields.keys():
+        return written_out.parse(block)
+    arguments = inspect.signature(known[name]).parameters.keys() - {"params"}
+    for key in block.keys() - arguments - {"name"}:
+        raise SpecError(f"{name} has no such argument. {suggest(key, arguments)}", key)
+    settings = TorchOptim.parse(block)
+    bias = torch.zeros(2)
+    bias.grad = torch.ones(2)
+    try:
+        settings.build([bias]).step()
+    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+        raise SpecError(f"{name} cannot train these nets: {error}") from None
+    return settings
+
+
+OptimSpec = Annotated[SerializeAsAny[OptimSettings], BeforeValidator(_parse_optimizer)]
+
+
+class Optimizer(nn.Module):
+    """Trains the parameters of some modules. Its state is in buffers, so a compiled step takes it as input."""
+
+    count: Tensor
+    lr: Tensor
+    max_norm: Tensor
+
+    def __init__(self, modules: Sequence[nn.Module], settings: OptimSettings, max_norm: float | None) -> None:
+        super().__init__()
+        self.settings = settings
+        self.weights = FlatWeights(*modules)
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("lr", torch.tensor(settings.lr))
+        self.register_buffer("max_norm", torch.tensor(max_norm or torch.inf))
+        for index in range(settings.moments):
+            self.register_buffer(f"moment{index}", torch.zeros_like(self.weights.flat))
+        self.torch_optimizer = settings.build(self.weights.current()) if isinstance(settings, TorchOptim) else None
+        self._own_flat = [self.weights.flat]
+
+    def minimize(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
+        """Take one step down the loss's gradient, clipped by its norm. Returns the norm before clipping."""
+        parts = torch.autograd.grad(loss, self.weights.current(), retain_graph=retain_graph, materialize_grads=True)
+        with torch.no_grad():
+            gradient = torch.cat([part.flatten() for part in parts])
+            norm = torch.linalg.vector_norm(gradient)
+            self.descend(gradient * (self.max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def descend(self, gradient: Tensor) -> None:
+        """Take one step along a flat gradient."""
+        self.count.add_(1)
+        if self.torch_optimizer is None:
+            moments = [getattr(self, f"moment{index}") for index in range(self.settings.moments)]
+            self.settings.descend(self.weights.flat, gradient, moments, self.count, self.lr)
+            return
+        if self.weights.flat is not self._own_flat[0]:
+            raise UntraceableError(f"it uses torch's own {self.settings.name}")
+        for parameter, part in zip(self.weights.current(), self.weights.split(gradient), strict=True):
+            parameter.grad = part
+        self.torch_optimizer.param_groups[0]["lr"] = self.lr.item()
+        self.torch_optimizer.step()

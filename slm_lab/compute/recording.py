@@ -1,0 +1,66 @@
+"""A fingerprint of what a function computes: its operations, constants, shapes and data flow.
+
+The compile cache is keyed by it. Any edit that changes the arithmetic changes the key, in whatever module it was
+made, and no other edit does. Recording takes milliseconds, where a real trace must first import the compiler.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class UntraceableError(Exception):
+    """A step cannot be compiled. The message completes "it runs eagerly, because"."""
+
+
+class Recording(TorchDispatchMode):
+    """Runs `function(*inputs)` once. `digest` is its fingerprint, and `used` the positions of the inputs it needs."""
+
+    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._seen = list(inputs)  # keeps every tensor alive, so that no id is reused
+        self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        self._order: dict[int, int] = {}  # tensors renumbered by first use, so that unused inputs do not count
+        self._hash = hashlib.sha256()
+        with torch.random.fork_rng(devices=[]), self:
+            function(*inputs)
+        self.digest = self._hash.hexdigest()
+        self.used = [number for number in self._order if number < len(inputs)]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            raise UntraceableError(f"its Python code depends on a tensor's value ({func})")
+        if func is torch.ops.aten.lift_fresh.default:  # a literal, as in torch.tensor([1, 2])
+            self._hash.update(repr(args[0].tolist()).encode())
+            self._number(args[0])
+        self._hash.update(repr((str(func), self._describe(args), self._describe(list(kwargs.items())))).encode())
+        result = func(*args, **kwargs)
+        for tensor in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(tensor, Tensor):
+                self._number(tensor)
+        return result
+
+    def _number(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._numbers:
+            self._numbers[id(tensor)] = len(self._seen)
+            self._order[len(self._seen)] = len(self._order)
+            self._seen.append(tensor)
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._describe(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._numbers:
+            raise UntraceableError("it uses a tensor that is neither a parameter, a buffer nor in the batch")
+        order = self._order.setdefault(self._numbers[id(value)], len(self._order))
+        return order, value.dtype, tuple(value.shape), value.stride()

@@ -1,0 +1,78 @@
+"""A net's parameters as one flat tensor, so that an optimiser step or a target sync is a few operations."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+
+class FlatWeights(nn.Module):
+    """Owns the storage of some modules' parameters. They stay ordinary parameters, viewing `flat`."""
+
+    flat: Tensor
+
+    def __init__(self, *modules: nn.Module) -> None:
+        super().__init__()
+        slots = {
+            parameter: (owner, name)
+            for module in modules
+            for owner in module.modules()
+            for name, parameter in owner.named_parameters(recurse=False)
+            if parameter.requires_grad
+        }
+        # Odd sizes go last, which keeps the large matrices aligned for vector loads.
+        parameters = sorted(slots, key=lambda parameter: parameter.numel() % 16 != 0)
+        self._slots = [slots[parameter] for parameter in parameters]
+        self._shapes = [parameter.shape for parameter in parameters]
+        self.register_buffer("flat", torch.cat([parameter.detach().flatten() for parameter in parameters]))
+        for parameter, view in zip(parameters, self.split(self.flat), strict=True):
+            parameter.data = view
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of a flat tensor, in the order and shapes of `current()`."""
+        pieces = flat.split([shape.numel() for shape in self._shapes])
+        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    def current(self) -> list[Tensor]:
+        """The tensors that the modules compute with now: their parameters, or stand-ins during a trace."""
+        return [getattr(owner, name) for owner, name in self._slots]
+
+
+class Target(nn.Module):
+    """A lagging copy of a net, which takes no gradients and is always in evaluation mode."""
+
+    def __init__(self, net: nn.Module, weights: FlatWeights) -> None:
+        """`weights` must hold exactly the parameters of `net`."""
+        super().__init__()
+        self.net = copy.deepcopy(net).eval()
+        self.weights = FlatWeights(self.net)
+        self.net.requires_grad_(False)
+        self._followed = (weights, list(zip(self.net.buffers(), net.buffers(), strict=True)))
+
+    def forward(self, *inputs: object) -> Tensor:
+        return self.net(*inputs)
+
+    def follow(self, fraction: float) -> None:
+        """Move this fraction of the way to the online net. Running statistics are copied whole."""
+        online, buffers = self._followed
+        self.weights.flat.lerp_(online.flat, fraction)
+        for own, followed in buffers:
+            own.copy_(followed)
+
+
+def state_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """All that a module keeps, each storage once: its buffers, and any parameter outside a FlatWeights."""
+    flattened = {id(tensor) for part in module.modules() if isinstance(part, FlatWeights) for tensor in part.current()}
+    loose = {name: parameter for name, parameter in module.named_parameters() if id(parameter) not in flattened}
+    return dict(module.named_buffers()) | loose
+
+
+def stand_ins(module: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Given replacements for `state_tensors(module)`, the replacement for every parameter and buffer by name."""
+    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    replaced = dict(state)
+    for part in module.modules():
+        if isinstance(part, FlatWeights):
+            for parameter, view in zip(part.current(), part.split(state[names[id(part.flat)]]), strict=True):
+                replaced[names[id(parameter)]] = view.detach().requires_grad_(parameter.requires_grad)
+    return replaced

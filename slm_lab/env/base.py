@@ -1,0 +1,117 @@
+"""What every kind of environment has in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from slm_lab.space.aeb_space import AEBSpace, StepSpace
+from slm_lab.space.clock import Clock
+from slm_lab.space.group import Group
+from slm_lab.space.layout import AEB
+from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS
+from slm_lab.space.volume import DataSpace
+from slm_lab.spec.errors import SpecError, nearest, show
+from slm_lab.spec.registry import Registry
+from slm_lab.spec.settings import Count, Positive, Settings, either
+
+
+class EnvSettings(Settings):
+    """Keys that are not listed here go to the environment's constructor, unless they look like a misspelt one."""
+
+    name: str = Field(min_length=1)
+    """A registry id, `module:id` to import a module first, or `module:Class` or `module:factory`."""
+    kind: str = "gymnasium"
+    """The kind of environment."""
+    max_frame: Count
+    """The budget, in steps of single copies, summed over all copies."""
+    num_envs: Count = 1
+    """Copies of the environment for each body."""
+    max_t: Count | None = None
+    """Steps after which an episode is truncated, in place of the environment's own limit."""
+    clock_speed: Count = 1
+    """With several environments: one of speed k steps k times for each step of one of speed 1."""
+    normalize_obs: bool = False
+    """Give the nets states scaled by their running mean and deviation, and clipped at ±10."""
+    normalize_reward: bool = False
+    """Learn from rewards divided by the running deviation of the discounted return, and clipped at ±10."""
+    reward_scale: Annotated[Positive | Literal["sign"] | None, either('a positive number, "sign" or null')] = None
+    """Learn from rewards times this number, or from their sign."""
+    info_keys: list[str] = []
+    """Numbers from `info` to log as columns. An episode's value is the last that it gave."""
+    kwargs: dict[str, Any] = {}
+    """Arguments for the constructor, verbatim."""
+
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        others = {key: block.pop(key) for key in list(block) if key not in cls.model_fields}
+        kwargs = block.get("kwargs", {})
+        if not others or not isinstance(kwargs, dict):
+            return block
+        for key in others:
+            if meant := nearest(str(key), cls.model_fields, cutoff=0.8):
+                raise SpecError(
+                    f'unknown key. Did you mean "{meant}"? If it is for the constructor, put it in kwargs.', key
+                )
+            if key in kwargs:
+                raise SpecError("is given both here and in kwargs. Keep one.", key)
+        return block | {"kwargs": kwargs | others}
+
+    @field_validator("info_keys")
+    @classmethod
+    def _usable_as_columns(cls, keys: list[str]) -> list[str]:
+        for index, key in enumerate(keys):
+            if key in (*EPISODE_COLUMNS, *TRAIN_COLUMNS, *EVAL_COLUMNS, *keys[:index]):
+                raise SpecError(f"there is already a column named {show(key)}", index)
+            if not key.strip() or key.lstrip()[0] in "=+-@":
+                raise SpecError(f"{show(key)} cannot head a column: a spreadsheet would not read it as text", index)
+        return keys
+
+    def step_limit(self) -> int | None:
+        """The most steps that an episode can have, if that is known."""
+        return self.max_t
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What an instance of an environment is for."""
+
+    copies: int  # of each body
+    evaluation: bool = False  # a row plays one episode after each reset, and may then rest
+    processes: int = 1  # the most that may step it, the caller's included
+    render_mode: str | None = None  # of the first copy
+
+
+class Env:
+    """An environment with all its copies. It reads and writes the dense rows of its `groups`."""
+
+    Settings: ClassVar[type[EnvSettings]] = EnvSettings
+    groups: list[Group]
+    stepping: str  # how the copies are stepped, in words
+
+    def __init__(self, settings: Any, e: int, bodies: Sequence[AEB], purpose: Purpose) -> None:
+        self.settings, self.e, self.purpose = settings, e, purpose
+        self.clock = Clock(settings.max_frame, settings.clock_speed)
+
+    def join(self, aeb_space: AEBSpace) -> None:
+        self.step_e = aeb_space.step.for_env(self.e)
+
+    def space_reset(self, seed: int) -> DataSpace:
+        """Start an episode in every row, and return the states."""
+        raise NotImplementedError
+
+    def space_step(self, action_e: DataSpace) -> StepSpace:
+        """Apply the actions of the due rows, advance the clock, and reset the rows whose episode is over."""
+        raise NotImplementedError
+
+    def render(self) -> np.ndarray | None:
+        """A picture of the first copy, if the purpose asked for one and the environment can draw it."""
+        return None
+
+    def close(self) -> None:
+        """Release processes and windows."""
+
+
+ENV_KINDS = Registry("environment kind", Env, {"gymnasium": "slm_lab.env.gymnasium.env:GymnasiumEnv"}, key="kind")

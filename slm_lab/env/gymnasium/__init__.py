@@ -1,0 +1,1 @@
+"""Gymnasium environments: building them, and three ways to step their copies."""

@@ -1,0 +1,113 @@
+"""Stepping single environments, one after another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slm_lab.env.gymnasium.factory import Factory
+from slm_lab.env.gymnasium.info import InfoReader
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.observations import StateCodec
+from slm_lab.space.rows import Allocator, Extras, Rows
+from slm_lab.space.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a process needs to step some of an environment's rows."""
+
+    factory: Factory
+    states: StateCodec
+    actions: ActionCodec
+    info: InfoReader
+    count: int
+    one_episode: bool
+
+    @property
+    def extras(self) -> Extras:
+        return {"mask": ((sum(self.actions.branches),), np.bool_)} if self.info.masked else {}
+
+    def allocate(self, zeros: Allocator = np.zeros) -> Rows:
+        return Rows.allocate(self.count, self.states, self.actions, self.extras, len(self.info.keys), zeros)
+
+
+class Copies:
+    """Steps the copies in rows `start` to `stop`. A copy is reset on the tick that ends its episode.
+
+    An exception gets a `row` attribute that tells where it happened.
+    """
+
+    def __init__(self, plan: Blueprint, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> None:
+        self.plan, self.rows, self._start = plan, rows[start:stop], start
+        self.envs = [plan.factory(render_mode if row == 0 else None) for row in range(start, stop)]
+        self._playing = list(enumerate(self.envs))
+        self._flagged = False  # whether end flags from the last tick are still up
+        self._unchecked = True  # the first observations of `reset` and of `step` are checked against the space
+
+    def reset(self, seed: int) -> None:
+        self._playing = list(enumerate(self.envs))
+        self.rows.flags[:] = True, False, False
+        self.rows.info[:] = np.nan
+        for row in range(len(self.envs)):
+            try:
+                self._begin(row, derive_seed(seed, self._start + row), check=True)
+            except Exception as error:
+                error.row = self._start + row  # type: ignore[attr-defined]
+                raise
+
+    def step(self) -> int:
+        """Step each playing copy, and return how many did."""
+        rows, plan, playing = self.rows, self.plan, self._playing
+        if self._flagged:
+            rows.terminated[:] = rows.truncated[:] = rows.reward[:] = self._flagged = False
+        actions = plan.actions.decode_rows(rows.action)
+        write, states, rewards = plan.states.write, rows.state, rows.reward
+        check, self._unchecked, read_info = self._unchecked, False, plan.info.needed
+        row = 0
+        try:
+            for row, env in playing:
+                observation, reward, terminated, truncated, info = env.step(actions[row])
+                try:
+                    rewards[row] = reward
+                except ValueError:  # an array of one
+                    rewards[row] = np.asarray(reward).item()
+                if check:
+                    plan.states.check(observation)
+                if terminated or truncated:
+                    self._end(row, observation, info, terminated, truncated)
+                    continue
+                write(states, row, observation)
+                if read_info:
+                    plan.info.read(info, rows, row)
+        except Exception as error:
+            error.row = self._start + row  # type: ignore[attr-defined]
+            raise
+        return len(playing)
+
+    def render(self) -> Any:
+        return self.envs[0].render()
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    def _begin(self, row: int, seed: int | None = None, check: bool = False) -> None:
+        observation, info = self.envs[row].reset(seed=seed)
+        if check:
+            self.plan.states.check(observation)
+        self.plan.states.write(self.rows.state, row, observation)
+        if self.plan.info.needed:
+            self.plan.info.read(info, self.rows, row)
+
+    def _end(self, row: int, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
+        rows, plan = self.rows, self.plan
+        rows.terminated[row], rows.truncated[row], self._flagged = terminated, truncated, True
+        plan.states.write(rows.final["state"], row, observation)
+        if plan.info.needed:
+            plan.info.read_final(info, rows, row)
+        if plan.one_episode:
+            rows.due[row] = False
+            self._playing = [entry for entry in self._playing if entry[0] != row]
+        else:
+            self._begin(row)

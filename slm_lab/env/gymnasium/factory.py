@@ -1,0 +1,108 @@
+"""Building copies of a Gymnasium environment."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
+
+from slm_lab.env.gymnasium.lookup import find_env
+from slm_lab.env.gymnasium.settings import GymnasiumSettings
+from slm_lab.spec.errors import SpecError, show, suggest, under
+
+_EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
+# `gymnasium.make` takes these itself.
+_FOR_MAKE = ("max_episode_steps", "disable_env_checker")
+
+
+class Factory:
+    """Makes one copy, or a vector of them. It holds no names to look up, so it can be sent to a worker."""
+
+    def __init__(self, settings: GymnasiumSettings) -> None:
+        self.name, self.kwargs, self.max_t = settings.name, settings.kwargs, settings.max_t
+        with under("name"):
+            self.source = find_env(settings.name)
+        single: Any
+        self.vector_entry: Any
+        if isinstance(self.source, EnvSpec):
+            single, self.vector_entry = self.source.entry_point, self.source.vector_entry_point
+        elif isinstance(self.source, type) and issubclass(self.source, VectorEnv):
+            single, self.vector_entry = None, self.source
+        else:
+            single, self.vector_entry = self.source, None
+        self.only_vector = single is None
+        self._entry: Any = single or self.vector_entry
+        with self._naming_the_extra():
+            constructor = load_env_creator(self._entry) if isinstance(self._entry, str) else self._entry
+        registered = self.source.kwargs if isinstance(self.source, EnvSpec) else {}
+        own = {
+            key: value
+            for key, value in self.kwargs.items()
+            if not (isinstance(self.source, EnvSpec) and key in _FOR_MAKE)
+        }
+        with under("kwargs"):
+            _check_arguments(self.name, constructor, registered | own | ({"num_envs": 1} if self.only_vector else {}))
+        self.wrappers = []
+        for index, wrapper in enumerate(settings.wrappers):
+            with under("wrappers", index):
+                self.wrappers.append((wrapper.find(), wrapper.kwargs))
+                _check_arguments(wrapper.name, *self.wrappers[-1], positional=1)
+
+    def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
+        kwargs: Any = copy.deepcopy(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
+        if isinstance(self.source, EnvSpec):
+            unlimited = {"max_episode_steps": -1} if self.max_t else {}
+            with self._naming_the_extra():
+                env = gymnasium.make(self.source, **({"disable_env_checker": True} | kwargs | unlimited))
+        else:
+            env = self.source(**kwargs)
+        if not isinstance(env, gymnasium.Env):
+            raise SpecError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env", "name")
+        for wrapper, arguments in self.wrappers:
+            env = wrapper(env, **copy.deepcopy(arguments))
+        return gymnasium.wrappers.TimeLimit(env, self.max_t) if self.max_t else env
+
+    def vector(self, count: int) -> VectorEnv:
+        kwargs: Any = copy.deepcopy(self.kwargs) | ({"max_episode_steps": self.max_t} if self.max_t else {})
+        if isinstance(self.source, EnvSpec):
+            return gymnasium.make_vec(self.source, count, "vector_entry_point", **kwargs)
+        with under("max_t"):
+            _check_arguments(self.name, self.source, kwargs | {"num_envs": count})
+        return self.source(num_envs=count, **kwargs)
+
+    @contextmanager
+    def _naming_the_extra(self) -> Iterator[None]:
+        try:
+            yield
+        except gymnasium.error.DependencyNotInstalled as error:
+            for package, extra in _EXTRAS.items():
+                if str(self._entry).startswith(package):
+                    raise SpecError(f'{self.name} needs an extra: pip install ".[{extra}]"', "name") from None
+            raise SpecError(f"{self.name} needs more packages: {error}", "name") from None
+        except ImportError as error:
+            if not str(getattr(self._entry, "__module__", self._entry)).startswith("gymnasium."):
+                raise
+            raise SpecError(f"Gymnasium cannot build {self.name}: {error}", "name") from None
+
+
+def _check_arguments(name: str, function: Callable[..., Any], given: Mapping[str, Any], positional: int = 0) -> None:
+    parameters = list(inspect.signature(function).parameters.values())[positional:]
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    if takes_any and isinstance(function, type) and function.__module__.startswith("gymnasium."):
+        # Gymnasium's own classes pass further arguments up to their base class, and no further.
+        named = {**inspect.signature(function.__mro__[1]).parameters, **named}
+        named, takes_any = (
+            {key: p.replace(default=None) for key, p in named.items() if p.kind is not p.VAR_KEYWORD},
+            False,
+        )
+    for key in given:
+        if key not in named and not takes_any:
+            raise SpecError(f"{name} takes no argument {show(key)}. {suggest(key, named)}", key)
+    for key, parameter in named.items():
+        if key not in given and parameter.default is parameter.empty:
+            raise SpecError(f"{name} needs this argument", key)

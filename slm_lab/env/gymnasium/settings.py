@@ -1,0 +1,62 @@
+"""The spec keys of a Gymnasium environment."""
+
+from typing import Any, Literal
+
+import gymnasium
+
+from slm_lab.env.base import EnvSettings
+from slm_lab.env.gymnasium.lookup import find_env
+from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.registry import import_object
+from slm_lab.spec.settings import Settings
+
+# Each copy of these would keep statistics of its own, and evaluation others again.
+_REPLACED = {
+    "NormalizeObservation": 'Set "normalize_obs": true on the environment',
+    "NormalizeReward": 'Set "normalize_reward": true on the environment',
+    "Autoreset": "The lab resets each copy itself",
+}
+
+
+class WrapperSettings(Settings):
+    """A wrapper's name alone, or an object with its name and arguments."""
+
+    name: str
+    """A class of `gymnasium.wrappers`, or `module:Class`."""
+    kwargs: dict[str, Any] = {}
+    """Its arguments after the environment. They may also stand beside `name`."""
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        if "kwargs" in block:
+            return block
+        own = {"name": block.pop("name")} if "name" in block else {}
+        return own | {"kwargs": block}
+
+    def find(self) -> Any:
+        name = self.name.removeprefix("gymnasium.wrappers.").removeprefix("gymnasium.wrappers:")
+        if ":" in name:
+            return import_object(name)
+        if name in _REPLACED:
+            raise SpecError(f"{name} would give wrong results here. {_REPLACED[name]}.")
+        if name not in gymnasium.wrappers.__all__:
+            raise SpecError(f"unknown wrapper {show(name)}. {suggest(name, gymnasium.wrappers.__all__)}")
+        return getattr(gymnasium.wrappers, name)
+
+
+class GymnasiumSettings(EnvSettings):
+    __doc__ = EnvSettings.__doc__
+
+    wrappers: list[WrapperSettings] = []
+    """Wrappers for each copy, innermost first."""
+    stepping: Literal["auto", "process", "workers", "vector"] = "auto"
+    """Step the copies in this process, in workers too, or through the environment's vector entry point."""
+
+    def step_limit(self) -> int | None:
+        with under("name"):
+            found = find_env(self.name)
+        return self.max_t or self.kwargs.get("max_episode_steps") or getattr(found, "max_episode_steps", None)

@@ -1,0 +1,1 @@
+"""The assembled spec, and the sessions and trials that run it."""

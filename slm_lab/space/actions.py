@@ -1,0 +1,98 @@
+"""From an agent's actions, one dense array whatever the space, to what an environment accepts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from slm_lab.space.leaves import choices, leaves, nest
+from slm_lab.spec.errors import SpecError
+
+# A bound this large stands for "none", as float32's largest value often does.
+_NO_BOUND = 1e30
+
+
+class ActionCodec:
+    """Decodes actions of one space.
+
+    An action is a row: an index from 0 for each discrete branch, then the continuous entries. Those with two
+    finite bounds run from -1 to 1, and the others are in the environment's own units. All are clipped.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self._leaves = [leaf for _, leaf in leaves(space, "action")]
+        boxes = [leaf for leaf in self._leaves if isinstance(leaf, spaces.Box)]
+        discrete = [choices(leaf) for leaf in self._leaves if not isinstance(leaf, spaces.Box)]
+        self.branches: tuple[int, ...] = tuple(int(count) for counts, _ in discrete for count in counts)
+        self._counts = np.array(self.branches, np.uint64)
+        self._first = np.array([start for _, starts in discrete for start in starts], np.int64)
+        self.low = np.array([bound for box in boxes for bound in box.low.flat], np.float64)
+        self.high = np.array([bound for box in boxes for bound in box.high.flat], np.float64)
+        self.has_low, self.has_high = self.low > -_NO_BOUND, self.high < _NO_BOUND
+        self.bounded = self.has_low & self.has_high
+        low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
+        self._middle, self._radius = (high + low) / 2, (high - low) / 2
+        self._rescaled = bool(self._middle.any() or (self._radius != 1).any())
+        self.continuous = len(self.low)
+        self.width = len(self.branches) + self.continuous
+        if not self.width:
+            raise SpecError("its action space is empty")
+        self.dtype = np.dtype(np.float32 if self.continuous else np.int64)
+        self._plain_index = isinstance(space, spaces.Discrete) and space.start == 0 and space.dtype == np.int64
+        self._flat = isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary) and space.shape != ()
+
+    def invalid_rows(self, actions: np.ndarray) -> np.ndarray | None:
+        """The rows that are not finite or name a choice that does not exist, if there are any."""
+        if not self.continuous:
+            wrong = actions.view(np.uint64) >= self._counts
+        else:
+            wrong = ~np.isfinite(actions)
+            if self.branches:
+                indices = actions[:, : len(self.branches)]
+                wrong[:, : len(self.branches)] |= (indices < 0) | (indices >= self._counts)
+        return np.flatnonzero(wrong.any(axis=1)) if np.count_nonzero(wrong) else None
+
+    def decode_batch(self, actions: np.ndarray) -> Any:
+        """Actions as a vector environment takes them. The arrays are new, so the environment may keep them."""
+        if self._plain_index:
+            return actions[:, 0].copy()
+        return nest(self.space, iter(self._decode_leaves(actions)))
+
+    def decode_rows(self, actions: np.ndarray) -> Sequence[Any]:
+        """One action a row, as a single environment takes it."""
+        if self._plain_index:
+            return actions.ravel().tolist()
+        decoded = self._decode_leaves(actions)
+        if self._flat:
+            return decoded[0]  # type: ignore[return-value]
+        arrays = [isinstance(leaf, spaces.Box) for leaf in self._leaves]  # a Box of shape () still wants an array
+        return [
+            nest(
+                self.space,
+                (leaf[row, ...] if array else leaf[row] for leaf, array in zip(decoded, arrays, strict=True)),
+            )
+            for row in range(len(actions))
+        ]
+
+    def _decode_leaves(self, actions: np.ndarray) -> list[np.ndarray]:
+        indices = values = actions
+        if self.branches:
+            indices, values = (
+                actions[:, : len(self.branches)].astype(np.int64) + self._first,
+                actions[:, len(self.branches) :],
+            )
+        if self.continuous:
+            values = values * self._radius + self._middle if self._rescaled else values
+            values = np.minimum(np.maximum(values, self.low), self.high)
+        decoded = []
+        for leaf in self._leaves:
+            size = leaf.low.size if isinstance(leaf, spaces.Box) else int(np.prod(leaf.shape))
+            if isinstance(leaf, spaces.Box):
+                taken, values = values[:, :size], values[:, size:]
+                taken = taken if leaf.dtype.kind == "f" else taken.round()
+            else:
+                taken, indices = indices[:, :size], indices[:, size:]
+            decoded.append(taken.astype(leaf.dtype).reshape(len(actions), *leaf.shape))
+        return decoded

@@ -1,0 +1,93 @@
+"""A group: the bodies of one agent in one environment that share spaces."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.assembly import Assembler
+from slm_lab.space.clock import Clock
+from slm_lab.space.observations import StateCodec
+from slm_lab.space.rows import Columns, Rows
+from slm_lab.spec.errors import RunError
+
+
+class Group:
+    """Dense buffers for some bodies. The i-th of them owns `copies` rows, from row `i * copies` on."""
+
+    saved = ("assembler", "decision", "loss", "explore_var")
+
+    def __init__(
+        self,
+        a: int,
+        e: int,
+        slots: Sequence[int],
+        rows: Rows,
+        states: StateCodec,
+        actions: ActionCodec,
+        env_name: str,
+        clock: Clock,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self.a, self.e, self.slots = a, e, list(slots)
+        self.rows, self.states, self.actions = rows, states, actions
+        self.env_name, self.clock, self.info_keys = env_name, clock, list(info_keys)
+        self.copies = len(rows) // len(self.slots)
+        self.number_rows_from(0)
+        self.decision = rows.decision
+        self.active = True  # whether its environment steps on this tick
+        self.transitions: Columns | None = None  # those that the latest tick completed
+        self.loss, self.explore_var = np.zeros((2, len(self.slots)))  # the latest, per body
+        self._floats = states.float_entries(rows.state)
+
+    def number_rows_from(self, first_row: int) -> None:
+        """Set where this group's rows start among those of its agent, before the first tick."""
+        self.first_row, self.assembler = first_row, Assembler(self.rows, first_row)
+
+    def after_reset(self) -> None:
+        self.number_rows_from(self.first_row)  # a fresh assembler, with no episode open
+        self._check_states(self._floats, self.rows.due)
+
+    def after_act(self) -> None:
+        wrong = self.actions.invalid_rows(self.rows.action)
+        if wrong is not None:
+            for row in wrong[self.rows.due[wrong]]:
+                self._stop(
+                    row, f"the agent chose {self.rows.action[row].tolist()}, which is no action of {self.actions.space}"
+                )
+        self.assembler.open()
+
+    def after_step(self) -> None:
+        rows = self.rows
+        # A sum of squares is the quickest test. One that merely overflowed passes the exact tests inside.
+        if not math.isfinite(float(np.vdot(self._floats, self._floats)) + np.vdot(rows.reward, rows.reward)):
+            for row in np.flatnonzero(~np.isfinite(rows.reward)):
+                self._stop(row, f"the reward is {rows.reward[row]}")
+            self._check_states(self._floats, rows.due)
+        episodes = len(self.assembler.episodes)
+        self.transitions = self.assembler.close(self.clock.frame)
+        if len(self.assembler.episodes) != episodes:
+            final = self.states.float_entries(rows.final["state"])
+            if not math.isfinite(np.vdot(final, final)):
+                self._check_states(final, rows.terminated | rows.truncated)
+
+    def _check_states(self, floats: np.ndarray, among: np.ndarray) -> None:
+        floats = floats.reshape(len(among), -1)
+        for row, entry in np.argwhere(~np.isfinite(floats) & among[:, None])[:1]:
+            part = next(part for part in self.states.parts if entry < part.stop)
+            self._stop(row, f"entry {entry - part.start} of the {part.name} is {floats[row, entry]}")
+
+    def _stop(self, row: Any, problem: str) -> NoReturn:
+        raise RunError(f"{self.locate(row)}: {problem}")
+
+    def locate(self, row: int | None = None) -> str:
+        """Where and when something happened to a row, or to the whole group."""
+        if row is None:
+            others = len(self.slots) - 1
+            place = f"body {(self.a, self.e, self.slots[0])}" + (f" and {others} more" if others else "")
+        else:
+            body, copy = divmod(int(row), self.copies)
+            place = f"body {(self.a, self.e, self.slots[body])}" + (f", copy {copy}" if self.copies > 1 else "")
+        return f"environment {self.e} ({self.env_name}), {place}, frame {self.clock.frame}"

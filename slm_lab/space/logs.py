@@ -1,0 +1,111 @@
+"""Compact per-body logs, kept a group at a time. DataFrames are made from them on demand."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from slm_lab.space.group import Group
+from slm_lab.space.rows import Columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOVING_AVERAGE_EPISODES = 100
+EPISODE_COLUMNS = ("a", "e", "b", "frame", "length", "total_reward", "terminated")
+TRAIN_COLUMNS = (
+    "a",
+    "e",
+    "b",
+    "frame",
+    "epi",
+    "wall_t",
+    "fps",
+    "opt_step",
+    "total_reward",
+    "total_reward_ma",
+    "loss",
+    "lr",
+    "explore_var",
+    "length",
+)
+EVAL_COLUMNS = ("a", "e", "b", "frame", "episodes", "total_reward", "total_reward_std", "length", "opt_step", "wall_t")
+
+
+def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarray:
+    """The mean of each body's values, leaving out NaN. It is NaN for a body with none."""
+    given = ~np.isnan(values)
+    counts = np.bincount(body[given], minlength=bodies)
+    return np.bincount(body[given], values[given], bodies) / np.where(counts, counts, np.nan)
+
+
+class GroupLog:
+    """A block of rows, one per body, for each log point and each evaluation."""
+
+    saved = ("train", "eval", "epi", "recent", "unreported")
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.train: list[Columns] = []
+        self.eval: list[Columns] = []
+        bodies = len(group.slots)
+        self.epi = np.zeros(bodies, np.int64)
+        self.recent = np.full((bodies, MOVING_AVERAGE_EPISODES), np.nan)  # a ring of each body's latest returns
+        self._averaged = ("total_reward", "length", *group.info_keys)
+        self.unreported = np.zeros((2, len(self._averaged), bodies))  # sums and counts since the last log point
+        self._aeb = {"a": np.full(bodies, group.a), "e": np.full(bodies, group.e), "b": np.array(group.slots)}
+
+    def take_episodes(self) -> Columns | None:
+        """Count the group's newly finished episodes, and return them as rows of the episodes table."""
+        episodes = self.group.assembler.take_episodes()
+        if episodes is None:
+            return None
+        body = episodes["row"] // self.group.copies
+        rows = self._episode_rows(episodes, body)
+        for index, name in enumerate(self._averaged):
+            given = ~np.isnan(rows[name])
+            np.add.at(self.unreported[0, index], body[given], rows[name][given])
+            np.add.at(self.unreported[1, index], body[given], 1)
+        order = np.argsort(body, kind="stable")
+        rank = np.arange(len(body)) - np.searchsorted(body[order], body[order])
+        places = (self.epi[body[order]] + rank) % MOVING_AVERAGE_EPISODES
+        self.recent[body[order], places] = rows["total_reward"][order]
+        self.epi += np.bincount(body, minlength=len(self.epi))
+        return rows
+
+    def add_train(self, values: Mapping[str, Any]) -> Columns:
+        """Add a log point, with means over the episodes that `take_episodes` has seen since the last."""
+        sums, counts = self.unreported
+        means = dict(zip(self._averaged, sums / np.where(counts, counts, np.nan), strict=True))
+        self.unreported[...] = 0
+        remembered = np.where(self.epi, np.minimum(self.epi, MOVING_AVERAGE_EPISODES), np.nan)
+        moving = np.nansum(self.recent, axis=1) / remembered
+        self.train.append(self._block({**values, **means, "epi": self.epi, "total_reward_ma": moving}, TRAIN_COLUMNS))
+        return self.train[-1]
+
+    def add_eval(self, episodes: Columns, values: Mapping[str, Any]) -> Columns:
+        """Add an evaluation, from its episodes and the index of the `body` that played each."""
+        body = episodes["body"]
+        rows = self._episode_rows(episodes, body)
+        bodies = len(self.epi)
+        means = {name: mean_by_body(body, rows[name], bodies) for name in self._averaged}
+        spread = np.sqrt(mean_by_body(body, (rows["total_reward"] - means["total_reward"][body]) ** 2, bodies))
+        scores = {"episodes": np.bincount(body, minlength=bodies), "total_reward_std": spread}
+        self.eval.append(self._block({**values, **means, **scores}, EVAL_COLUMNS))
+        return self.eval[-1]
+
+    def dataframe(self, table: str, index: int) -> "pd.DataFrame":
+        """The `train` or `eval` rows of the group's `index`-th body."""
+        import pandas as pd
+
+        rows = [{name: column[index] for name, column in block.items()} for block in getattr(self, table)]
+        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=TRAIN_COLUMNS if table == "train" else EVAL_COLUMNS)
+
+    def _episode_rows(self, episodes: Columns, body: np.ndarray) -> Columns:
+        rows = {name: column[body] for name, column in self._aeb.items()}
+        rows |= {name: episodes[name] for name in EPISODE_COLUMNS[3:]} | {"length": episodes["length"].astype(np.int64)}
+        return rows | dict(zip(self.group.info_keys, episodes["info"].T, strict=True))
+
+    def _block(self, values: Mapping[str, Any], leading: tuple[str, ...]) -> Columns:
+        values = {**values, **self._aeb}
+        return {name: np.full(len(self.epi), values.get(name, np.nan)) for name in (*leading, *values)}

@@ -1,0 +1,113 @@
+"""From an environment's observations to states: one dense array, whatever the space."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from slm_lab.space.leaves import Path, choices, leaves, pick
+from slm_lab.spec.errors import RunError, SpecError
+
+
+@dataclass(frozen=True)
+class Part:
+    """One leaf of the observation space, and where it lies among a state's flat features."""
+
+    path: Path
+    space: Any
+    start: int
+    stop: int
+
+    @property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+
+def _is_bytes(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8
+
+
+def _is_one_hot(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+
+
+class StateCodec:
+    """Encodes observations of one space.
+
+    A Box keeps its shape. Any other space is flattened, with Discrete and MultiDiscrete entries one-hot. Entries
+    are float32, but a uint8 Box stays bytes. Where a space has both, a state is bytes, and starts with those of
+    its `floats` float32 entries.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.parts: list[Part] = []
+        self.width = 0
+        for path, leaf in sorted(leaves(space, "observation"), key=lambda entry: _is_bytes(entry[1])):
+            size = int(choices(leaf)[0].sum()) if _is_one_hot(leaf) else math.prod(leaf.shape)
+            self.parts.append(Part(path, leaf, self.width, self.width + size))
+            self.width += size
+        if not self.width:
+            raise SpecError("its observation space is empty")
+        self.floats = sum(part.stop - part.start for part in self.parts if not _is_bytes(part.space))
+        self.dtype = np.dtype(np.float32 if self.floats == self.width else np.uint8)
+        self.mixed = 0 < self.floats < self.width
+        self.shape: tuple[int, ...] = (self.width,)
+        if self.mixed:
+            self.shape = (4 * math.ceil((self.width + 3 * self.floats) / 4),)
+        self._direct = isinstance(space, spaces.Box) and space.shape != ()
+        if self._direct:
+            self.shape = self.parts[0].space.shape
+        self._one_hots = {part.path: _OneHot(part) for part in self.parts if _is_one_hot(part.space)}
+
+    def float_entries(self, states: np.ndarray) -> np.ndarray:
+        """A view of the float32 entries of some states."""
+        if self.mixed:
+            return states[..., : 4 * self.floats].view(np.float32)
+        return states if self.floats else states[..., :0].view(np.float32)
+
+    def write(self, states: np.ndarray, where: int | slice, observation: Any) -> None:
+        """Encode one observation into row `where`, or a batch of them into a slice of rows."""
+        if self._direct:
+            states[where] = observation
+            return
+        rows = states[where]
+        floats = self.float_entries(rows)
+        for part in self.parts:
+            value = np.asarray(pick(observation, part.path)).reshape(*rows.shape[:-1], -1)
+            if _is_bytes(part.space):
+                rows[..., 3 * self.floats + part.start : 3 * self.floats + part.stop] = value
+            elif part.path in self._one_hots:
+                self._one_hots[part.path].write(floats[..., part.start : part.stop], value)
+            else:
+                floats[..., part.start : part.stop] = value
+
+    def check(self, observation: Any) -> None:
+        """Refuse an observation that `write` would broadcast or round without complaint."""
+        for part in self.parts:
+            try:
+                value = np.asarray(pick(observation, part.path))
+            except (LookupError, TypeError):
+                raise RunError(f"the observation space has an {part.name}, but the observation does not") from None
+            sized = value.shape == part.space.shape or value.size == math.prod(part.space.shape) == 1
+            if not sized or value.dtype.kind not in "biuf" or (_is_bytes(part.space) and (value % 1).any()):
+                raise RunError(f"{part.name} is {value.dtype} of shape {value.shape}, but its space is {part.space}")
+
+
+class _OneHot:
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.counts, self.first = choices(part.space)
+        self.offsets = np.cumsum(self.counts) - self.counts
+
+    def write(self, out: np.ndarray, value: np.ndarray) -> None:
+        index = value.astype(np.int64) - self.first if np.isfinite(value).all() else np.full(value.shape, -1)
+        if np.count_nonzero(index.view(np.uint64) >= self.counts):
+            raise RunError(f"{self.part.name} is {value.squeeze().tolist()}, outside its space {self.part.space}")
+        out[...] = 0
+        if out.ndim == 1:
+            out[index + self.offsets] = 1
+        else:
+            np.put_along_axis(out, index + self.offsets, 1, axis=-1)

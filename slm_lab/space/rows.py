@@ -1,0 +1,78 @@
+"""The dense buffers through which an environment and its agents talk."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.observations import StateCodec
+
+Columns = dict[str, np.ndarray]
+Allocator = Callable[[tuple[int, ...], Any], np.ndarray]
+Extras = dict[str, tuple[tuple[int, ...], Any]]
+
+
+class Rows:
+    """One tick's data for some rows: one row per body and copy of the environment.
+
+    The environment writes:
+        percept     what each row sees now: "state", and any extras such as "mask"
+        final       the same at the moment an episode ended, valid for the rows where one did
+        reward      earned on this tick, whether or not the row acted
+        due         whether the row is to act on `percept`
+        terminated, truncated
+        info        the latest value of each `info_keys` entry in the row's episode; `final_info` as for `final`
+
+    The agent writes `decision`: "action", and any extras such as "log_prob". It is read only for due rows.
+    """
+
+    def __init__(self, arrays: Columns) -> None:
+        self.arrays = arrays
+        self.percept, self.final, self.decision = (
+            {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+            for prefix in ("percept.", "final.", "decision.")
+        )
+        self.state, self.action = self.percept["state"], self.decision["action"]
+        self.reward, self.info, self.final_info = arrays["reward"], arrays["info"], arrays["final_info"]
+        self.flags = arrays["flags"]
+        self.due, self.terminated, self.truncated = self.flags.T
+
+    @classmethod
+    def allocate(
+        cls,
+        count: int,
+        states: StateCodec,
+        actions: ActionCodec,
+        extras: Extras | None = None,
+        infos: int = 0,
+        zeros: Allocator = np.zeros,
+    ) -> Self:
+        """`extras` gives the shape and type of each entry of a percept besides the state."""
+        layout = cls.layout(states, actions, extras, infos)
+        return cls({name: zeros((count, *shape), dtype) for name, (shape, dtype) in layout.items()})
+
+    @staticmethod
+    def layout(states: StateCodec, actions: ActionCodec, extras: Extras | None, infos: int) -> Extras:
+        """The shape and type of one row of each array."""
+        percept: Extras = {"state": (states.shape, states.dtype), **(extras or {})}
+        return {
+            **{f"{moment}.{name}": entry for moment in ("percept", "final") for name, entry in percept.items()},
+            "decision.action": ((actions.width,), actions.dtype),
+            "reward": ((), np.float64),
+            "info": ((infos,), np.float64),
+            "final_info": ((infos,), np.float64),
+            "flags": ((3,), np.bool_),
+        }
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        """A view of some of the rows."""
+        return Rows({name: array[rows] for name, array in self.arrays.items()})
+
+
+def row_bytes(layout: Extras) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())

@@ -1,0 +1,69 @@
+"""The two errors that the lab explains without a traceback."""
+
+import difflib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+Key = str | int
+
+
+class SpecError(ValueError):
+    """A mistake in a spec or in the arguments, found before any training.
+
+    Each problem is a key path and what is wrong there. `source` names the file and spec, where known.
+    """
+
+    def __init__(self, message: str, *path: Key) -> None:
+        super().__init__(message)
+        self.problems: list[tuple[tuple[Key, ...], str]] = [(path, message)]
+        self.source = ""
+
+    def __str__(self) -> str:
+        lines = [f"{'.'.join(map(str, path))}: {text}" if path else text for path, text in self.problems]
+        return "\n  ".join([f"{self.source}:", *lines] if self.source else lines)
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message gives in full."""
+
+
+@contextmanager
+def under(*path: Key) -> Iterator[None]:
+    """Put `path` before the key paths of a SpecError raised inside."""
+    try:
+        yield
+    except SpecError as error:
+        error.problems = [((*path, *rest), text) for rest, text in error.problems]
+        raise
+
+
+@contextmanager
+def from_source(source: str) -> Iterator[None]:
+    """Name the file and spec that a SpecError raised inside is about."""
+    try:
+        yield
+    except SpecError as error:
+        error.source = error.source or source
+        raise
+
+
+def show(value: object) -> str:
+    """A value as it would stand in a spec, cut to fit a line."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The valid name most like `name`, whatever its letter case, if any is close."""
+    folded = {candidate.lower(): candidate for candidate in valid}
+    matches = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=cutoff)
+    return folded[matches[0]] if matches else None
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or failing that all of them."""
+    valid = sorted(valid)
+    if match := nearest(name, valid):
+        return f"Did you mean {show(match)}?"
+    return f"Choose from: {', '.join(valid)}." if valid else "There are none."

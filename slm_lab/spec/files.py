@@ -1,0 +1,90 @@
+"""Reading one spec from a spec file."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import json5
+
+from slm_lab.spec.errors import SpecError, show, suggest, under
+
+MAX_FILE_BYTES = 1_000_000
+
+# A string or a comment, to be left alone, or else a ${NAME} that stands without quotes.
+_BARE_VARIABLE = re.compile(r"""("(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|//[^\n]*|/\*.*?(?:\*/|\Z))|(\$\{\w+\})""", re.S)
+
+
+class _Block(dict[str, Any]):
+    """A JSON object that remembers its repeated keys, so that they fail one spec and not the whole file."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        pairs = list(pairs)
+        super().__init__(pairs)
+        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+
+
+def shipped_folder() -> Path:
+    """Where the shipped specs are: inside an installed package, or at the top of a checkout."""
+    packaged = Path(__file__).with_name("shipped")
+    return packaged if packaged.is_dir() else Path(__file__).parents[2] / "spec"
+
+
+def find_spec_file(file: str | Path) -> Path:
+    """The file at this path, or failing that the shipped file of this name."""
+    path = Path(file).expanduser()
+    if path.is_file():
+        return path
+    shipped = {candidate.name: candidate for candidate in shipped_folder().glob("*.json")}
+    if path.parent in (Path(), Path("spec")) and path.name in shipped:
+        return shipped[path.name]
+    beside = (str(candidate) for candidate in path.parent.glob("*.json"))
+    raise SpecError(f"no such spec file. {suggest(str(path), [*beside, *shipped])}")
+
+
+def read_spec_file(file: str | Path) -> _Block:
+    """All the specs of a file by name, unchecked."""
+    path = find_spec_file(file)
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise SpecError(f"the file is over the limit of {MAX_FILE_BYTES:,} bytes")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        specs = json5.loads(
+            _BARE_VARIABLE.sub(lambda found: found[1] or f'"{found[2]}"', text), object_pairs_hook=_Block
+        )
+    except UnicodeDecodeError:
+        raise SpecError("the file is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise SpecError("the file is nested too deeply") from None
+    except OSError as error:
+        raise SpecError(f"cannot read the file: {error.strerror}") from None
+    except ValueError as error:
+        raise SpecError(f"not valid JSON: {str(error).replace('<string>:', 'line ')}") from None
+    if not isinstance(specs, _Block) or (isinstance(specs.get("env"), dict | list) and "agent" in specs):
+        raise SpecError('a spec file maps names to specs: {"my_spec": {"agent": ..., "env": ...}}')
+    return specs
+
+
+def read_spec(file: str | Path, name: str) -> dict[str, Any]:
+    """The named spec of a file, as plain dicts and lists."""
+    specs = read_spec_file(file)
+    if name not in specs:
+        raise SpecError(f"no spec named {show(name)}. {suggest(name, specs)}")
+    if name in specs.repeated:
+        raise SpecError(f"the file has more than one spec named {show(name)}")
+    if not isinstance(specs[name], dict):
+        raise SpecError(f"a spec should be an object, got {show(specs[name])}")
+    return _plain(specs[name])
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, _Block | list):
+        return value
+    if isinstance(value, _Block) and value.repeated:
+        raise SpecError("this key is given more than once. Keep one.", value.repeated[0])
+    plain: Any = dict(value) if isinstance(value, _Block) else list(value)
+    for key in value if isinstance(value, _Block) else range(len(value)):
+        with under(key):
+            plain[key] = _plain(plain[key])
+    return plain

@@ -1,0 +1,100 @@
+"""`--var` and `--set`: changes to a spec before it is validated."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import json5
+
+from slm_lab.spec.errors import Key, SpecError, show, suggest
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def parse_value(text: str) -> Any:
+    """JSON if the text is JSON, else the text itself."""
+    try:
+        return json5.loads(text, allow_duplicate_keys=False)
+    except (ValueError, RecursionError):
+        return text
+
+
+def split_assignments(assignments: Iterable[str], option: str) -> list[tuple[str, str]]:
+    """The two sides of each `NAME=VALUE`."""
+    pairs = []
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals or not name.strip():
+            raise SpecError(f"{option} takes NAME=VALUE, got {show(assignment)}")
+        pairs.append((name.strip(), value))
+    return pairs
+
+
+def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill each `${NAME}`. One that is a whole value may become a number, a list or an object."""
+    used = set()
+
+    def look_up(name: str, path: tuple[Key, ...]) -> Any:
+        if name not in variables:
+            raise SpecError(f"${{{name}}} has no value. Give it one with --var {name}=VALUE.", *path)
+        used.add(name)
+        return variables[name]
+
+    def fill(value: Any, path: tuple[Key, ...]) -> Any:
+        if isinstance(value, dict):
+            return {key: fill(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [fill(item, (*path, index)) for index, item in enumerate(value)]
+        if not isinstance(value, str):
+            return value
+        if whole := _VARIABLE.fullmatch(value):
+            given = look_up(whole[1], path)
+            return parse_value(given) if isinstance(given, str) else given
+        return _VARIABLE.sub(lambda found: str(look_up(found[1], path)), value)
+
+    filled = fill(spec, ())
+    for name in variables:
+        if name not in used:
+            raise SpecError(f"--var {name}: the spec has no ${{{name}}}. {suggest(name, used) if used else ''}".strip())
+    return filled
+
+
+def apply_overrides(spec: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A copy of the spec with each dotted path set to its value, in order."""
+    spec = copy.deepcopy(spec)
+    for path, value in overrides:
+        keys = path.split(".")
+        if keys[0] in ("agent", "env") and len(keys) > 1:
+            keys = _address_entry(spec, keys)
+        block: Any = spec
+        for depth in range(len(keys) - 1):
+            key = _key_into(block, keys, depth)
+            if isinstance(block, dict) and block.get(key) is None:
+                block[key] = {}
+            block = block[key]
+        block[_key_into(block, keys, len(keys) - 1)] = copy.deepcopy(value)
+    return spec
+
+
+def _address_entry(spec: dict[str, Any], keys: list[str]) -> list[str]:
+    """Make `env.x` and `env.0.x` both reach the only environment or agent, be it in a list or not."""
+    top, entries, indexed = keys[0], spec.get(keys[0]), keys[1].isdecimal()
+    if indexed and not isinstance(entries, list):
+        spec[top] = [entries or {}]
+    if indexed or not isinstance(entries, list):
+        return keys
+    if len(entries) != 1:
+        example = ".".join([top, "0", *keys[1:]])
+        raise SpecError(f"--set {'.'.join(keys)}: {top} has {len(entries)} entries. Pick one, as in {example}.")
+    return [top, "0", *keys[1:]]
+
+
+def _key_into(block: Any, keys: list[str], depth: int) -> Key:
+    key, parent = keys[depth], ".".join(keys[:depth])
+    if isinstance(block, dict):
+        return key
+    if isinstance(block, list) and key.isdecimal() and int(key) < len(block):
+        return int(key)
+    found = f"a list of {len(block)}, counted from 0" if isinstance(block, list) else show(block)
+    raise SpecError(f"--set {'.'.join(keys)}: {parent} is {found}, and has no {show(key)}")

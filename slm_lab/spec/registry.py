@@ -1,0 +1,73 @@
+"""Components by name: the lab's own, or `package.module:Class` for the user's."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.settings import Settings
+
+
+class UserImportError(Exception):
+    """The user's module raised while it was imported. The cause has its traceback."""
+
+
+def import_user_module(name: str) -> ModuleType:
+    """Import a module that a spec names. The current folder is importable."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise SpecError(f"{show(name)} is not a module name. Write package.module, with no path and no .py.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise SpecError(f"no module {show(name)} is installed or in the current folder") from None
+        # A ValueError would otherwise pass for a mistake in the spec, and lose its traceback.
+        raise UserImportError(f"importing {name} failed") from error
+
+
+def import_object(reference: str) -> Any:
+    """The object that `package.module:name` refers to."""
+    module_name, _, name = reference.partition(":")
+    module = import_user_module(module_name)
+    if not hasattr(module, name):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise SpecError(f"module {module_name} has no {show(name)}. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+@dataclass(frozen=True)
+class Registry:
+    """The components of one kind. Each is a class with a `Settings` model, imported when first named."""
+
+    kind: str
+    base: type
+    built_in: Mapping[str, str]
+    key: str = "name"
+
+    def find(self, name: object) -> Any:
+        if not isinstance(name, str):
+            raise SpecError(f"should be the name of the {self.kind}, got {show(name)}")
+        if name not in self.built_in and ":" not in name:
+            raise SpecError(f"unknown {self.kind} {show(name)}. {suggest(name, self.built_in)}")
+        component = import_object(self.built_in.get(name, name))
+        if not (isinstance(component, type) and issubclass(component, self.base)):
+            raise SpecError(f"{name} is not a subclass of slm_lab.{self.base.__name__}")
+        return component
+
+    def parse(self, block: Any) -> Any:
+        """Validate a block with the settings model of the component that it names."""
+        if isinstance(block, Settings):
+            return block
+        if not isinstance(block, Mapping):
+            raise SpecError(f'should be an object such as {{"{self.key}": "..."}}, got {show(block)}')
+        if self.key not in block:
+            raise SpecError(f"this key is required. Choose from: {', '.join(self.built_in)}.", self.key)
+        with under(self.key):
+            component = self.find(block[self.key])
+        return component.Settings.parse(block)
