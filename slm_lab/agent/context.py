@@ -11,6 +11,7 @@ from slm_lab.space.actions import ActionCodec
 from slm_lab.space.group import Group
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.seeds import stream
+from slm_lab.spec.errors import SpecError
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Context:
     def max_frame(self) -> int:
         """The budgets of its environments, summed."""
         return sum({group.e: group.clock.max_frame for group in self.groups}.values())
+
+    def misfit(self, needs: str, instead: str) -> SpecError:
+        """The error for an algorithm that cannot act in this space."""
+        has = f"{self.groups[0].env_name} has {self.actions.space}"
+        return SpecError(f"{self.agent.algorithm.name} needs {needs}, but {has}. Use {instead}.", "algorithm", "name")
 
     def rng(self, name: str) -> np.random.Generator:
         """A random stream that depends only on the session's seed, the agent and `name`."""

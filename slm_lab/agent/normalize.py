@@ -78,11 +78,14 @@ class StateReader(nn.Module):
             self.mean.numpy()[:], self.std.numpy()[:] = self.moments.mean, self.moments.std
 
     def _decode(self, state: Tensor) -> Tensor:
-        state, floats = state if state.dim() == 2 else state.flatten(1), self.codec.floats
-        if floats == self.codec.width:
-            return state
-        scaled = state[:, 4 * floats : 3 * floats + self.codec.width] * self.byte_scale
-        return torch.cat([state[:, : 4 * floats].contiguous().view(torch.float32), scaled], 1) if floats else scaled
+        floats, width = self.codec.floats, self.codec.frame_width
+        if floats == width:
+            return state if state.dim() == 2 else state.flatten(1)
+        frames = state.reshape(len(state), self.codec.frames, -1)
+        features = frames[:, :, 4 * floats : 3 * floats + width] * self.byte_scale
+        if floats:
+            features = torch.cat([frames[:, :, : 4 * floats].contiguous().view(torch.float32), features], 2)
+        return features.flatten(1)
 
     def _decode_array(self, states: np.ndarray) -> np.ndarray:
         return self._decode(torch.from_numpy(states)).numpy()

@@ -40,6 +40,25 @@ def generalized_advantage(
     return discounted_sum(error, np.where(cut, 0, gamma * lam))
 
 
+def n_step_advantage(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    cut: np.ndarray,
+    gamma: float,
+    steps: int,
+) -> np.ndarray:
+    """The return over `steps` rewards, or up to the next cut, less the value. Arguments are as for GAE.
+
+    It is the advantage over the whole sequence, less the discounted part of it that lies beyond `steps`.
+    """
+    whole = generalized_advantage(reward, value, next_value, terminated, cut, gamma, 1.0)
+    sequence = np.cumsum(cut) - cut
+    beyond = np.where(sequence[steps:] == sequence[:-steps], gamma**steps * whole[steps:], 0)
+    return whole - np.pad(beyond, (0, len(whole) - len(beyond)))
+
+
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
     """r + γ V(s'), with no V after a termination. All have shape [N]."""
     return reward + discount * next_value.masked_fill(terminated, 0)

@@ -75,6 +75,15 @@ class Schedule(Settings):
         )
 
 
+class ScheduledSettings(Settings):
+    """A block that may hold schedules."""
+
+    def resolved(self, max_frame: int, rows: int) -> Self:
+        """A copy with nothing left open, for an agent with this budget and this many rows."""
+        timed = {key: value for key, value in self if isinstance(value, Schedule | LRScheduler)}
+        return self.replace(**{key: value.resolved(max_frame) for key, value in timed.items()})
+
+
 class Hyper(nn.Module):
     """Each float and schedule of some settings as a tensor, under its name less any `_spec`.
 

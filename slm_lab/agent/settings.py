@@ -3,14 +3,20 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from slm_lab.agent.algorithm.base import ALGORITHMS, AlgorithmSettings
 from slm_lab.agent.memory.base import MEMORIES, MemorySettings
 from slm_lab.agent.net.base import NETS, NetSettings
-from slm_lab.agent.schedules import LRScheduler, Schedule
+from slm_lab.agent.net.conv import NATURE_LAYERS, ConvNet, output_size
+from slm_lab.agent.schedules import ScheduledSettings
+from slm_lab.compute.hardware import has_fast_bfloat16
+from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError, under
 from slm_lab.spec.settings import Settings, with_defaults
+
+# Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
+_HEAVY = 2**23
 
 
 class AgentSettings(Settings):
@@ -24,45 +30,88 @@ class AgentSettings(Settings):
     """What it remembers. The algorithm has a default."""
     net: SerializeAsAny[NetSettings] | None = None
     """Its nets and their optimiser. The algorithm has a default."""
+    critic_net: SerializeAsAny[NetSettings] | None = None
+    """The keys in which a critic differs from `net`."""
+    given: dict[str, Any] = Field({}, exclude=True, repr=False)  # the block as it was written
 
     @classmethod
     def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
         if "algorithm" not in block or not block.keys() <= cls.model_fields.keys():
             return block
         with under("algorithm"):
-            block["algorithm"] = ALGORITHMS.parse(block["algorithm"])
-        algorithm = ALGORITHMS.find(block["algorithm"].name)
-        for key, registry in (("memory", MEMORIES), ("net", NETS)):
-            given, defaults = block.get(key), algorithm.defaults.get(key)
-            if defaults is None and given:
-                raise SpecError(f"{block['algorithm'].name} has no {key}. Remove this block.", key)
-            with under(key):
-                block[key] = defaults and registry.parse(
-                    with_defaults(_fitting(defaults, given, registry), given or {})
-                )
-        algorithm.check_settings(block["algorithm"], block["memory"], block["net"])
-        return {**block, "name": block.get("name") or block["algorithm"].name}
+            settings = ALGORITHMS.parse(block["algorithm"])
+        algorithm = ALGORITHMS.find(settings.name)
+        defaults, parsed = algorithm.defaults, {"algorithm": settings, "given": block}
+        has = {"memory": "memory" in defaults, "net": "net" in defaults, "critic_net": algorithm.has_critic}
+        for key in has:
+            if block.get(key) and not has[key]:
+                raise SpecError(f"{settings.name} has no {key}. Remove this block.", key)
+        if has["memory"]:
+            with under("memory"):
+                parsed["memory"] = MEMORIES.parse(_over(defaults["memory"], block.get("memory") or {}, MEMORIES))
+        if has["net"]:
+            with under("net"):
+                net = _net_over(defaults, defaults["net"], block.get("net") or {})
+                parsed["net"] = NETS.parse(net)
+            if block.get("critic_net") or "critic_net" in defaults:
+                with under("critic_net"):
+                    parsed["critic_net"] = NETS.parse(
+                        _over(net | defaults.get("critic_net", {}), block.get("critic_net") or {}, NETS)
+                    )
+        return parsed | {"name": block.get("name") or settings.name}
 
-    def resolved(self, max_frame: int) -> Self:
-        """A copy whose schedules all have their last frame."""
+    @model_validator(mode="after")
+    def _blocks_fit(self) -> Self:
+        ALGORITHMS.find(self.algorithm.name).check_settings(self)
+        return self
 
-        def fill(part: Settings) -> Any:
-            timed = {key: value for key, value in part if isinstance(value, Schedule | LRScheduler)}
-            return part.replace(**{key: value.resolved(max_frame) for key, value in timed.items()})
+    def resolved(self, max_frame: int, rows: int, states: StateCodec) -> Self:
+        """A copy with nothing left open, for an agent with this budget, this many rows and such states."""
+        agent, written = self, self.given.get("net") or {}
+        chosen = not isinstance(written, dict) or written.keys() & {"type", "hid_layers"}
+        if self.net and not chosen and any(output_size(part, NATURE_LAYERS) for part in states.parts):
+            agent = self.parse(self.given | {"net": written | {"type": "ConvNet"}})
+        parts = {key: part.resolved(max_frame, rows) for key, part in agent if isinstance(part, ScheduledSettings)}
+        for key, part in parts.items():
+            if isinstance(part, NetSettings) and part.precision == "auto":
+                suited = hasattr(part, "conv_hid_layers") or ALGORITHMS.find(self.algorithm.name).dense_bfloat16
+                low = suited and agent.is_heavy(part) and has_fast_bfloat16()
+                parts[key] = part.replace(precision="bfloat16" if low else "float32")
+        return agent.replace(**parts)
 
-        return self.replace(**{key: fill(part) for key, part in self if isinstance(part, Settings)})
+    def is_heavy(self, net: NetSettings | None) -> bool:
+        """Whether an update of this net is bound by matrix products."""
+        batch = getattr(self.algorithm, "minibatch_size", None) or getattr(self.memory, "batch_size", 64)
+        return net is not None and net.multiplications() * batch >= _HEAVY
+
+    @property
+    def episodic(self) -> bool:
+        return self.memory is not None and MEMORIES.find(self.memory.name).whole_episodes
 
     def idle_keys(self) -> Iterator[str]:
-        """The keys of `net` that were changed from their defaults, but that the algorithm does not read."""
-        if self.net:
-            for key in ALGORITHMS.find(self.algorithm.name).idle_net_keys(self.net):
-                if getattr(self.net, key) != type(self.net).model_fields[key].default:
+        """The keys of `net` that were written, and differ from their defaults, but that the algorithm does not read."""
+        if self.net and isinstance(written := self.given.get("net"), dict):
+            plain = type(self.net).parse({"type": self.net.type, "update_type": self.net.update_type})
+            for key in sorted(written.keys() & ALGORITHMS.find(self.algorithm.name).idle_net_keys(self.net)):
+                if getattr(self.net, key) != (getattr(plain, key) if key != "update_type" else "replace"):
                     yield f"net.{key}"
 
 
-def _fitting(defaults: Mapping[str, Any], given: Any, registry: Any) -> dict[str, Any]:
-    """The algorithm's defaults, less those that the chosen memory or net has no key for."""
-    name = given.get(registry.key, defaults[registry.key]) if isinstance(given, Mapping) else defaults[registry.key]
+def _net_over(all_defaults: Mapping[str, Any], defaults: Mapping[str, Any], given: Any) -> Any:
+    """As `_over`. An algorithm may have other defaults for convolutional nets."""
+    if not isinstance(given, Mapping):
+        return given
+    name = given.get("type", defaults.get("type", "ConvNet" if "conv_hid_layers" in given else "MLPNet"))
+    with under("type"):
+        convolutional = issubclass(NETS.find(name), ConvNet)
+    return _over({**defaults, **(all_defaults.get("ConvNet", {}) if convolutional else {}), "type": name}, given, NETS)
+
+
+def _over(defaults: Mapping[str, Any], given: Any, registry: Any) -> Any:
+    """A block laid over defaults, less those that the component it names has no key for."""
+    if not isinstance(given, Mapping):
+        return given
+    name = given.get(registry.key, defaults[registry.key])
     with under(registry.key):
         fields = registry.find(name).Settings.model_fields
-    return {key: value for key, value in defaults.items() if key in fields} | {registry.key: name}
+    return with_defaults({key: value for key, value in defaults.items() if key in fields} | {registry.key: name}, given)

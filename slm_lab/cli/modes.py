@@ -58,7 +58,7 @@ def inspect(session: Session) -> dict[str, Any]:
         {
             "name": settings.name,
             "parameters": sum(p.numel() for p in agent.algorithm.parameters() if p.requires_grad),
-            "updates_per_frame": settings.algorithm.updates_per_frame(agent.algorithm.context.rows),
+            "updates_per_frame": settings.algorithm.updates_per_frame(agent.algorithm.context.rows, settings.episodic),
         }
         for settings, agent in zip(session.spec.agent, session.agents, strict=True)
     ]
@@ -76,8 +76,9 @@ def describe(found: dict[str, Any]) -> str:
             f"  actions       {group['action_space']}",
         ]
     for a, agent in enumerate(found["agents"]):
-        size = f"{agent['parameters']:,} parameters, {agent['updates_per_frame']:.4g} updates per frame"
-        lines.append(f"Agent {a}: {agent['name']}, {size}")
+        rate = agent["updates_per_frame"]
+        updates = f"{rate:.4g} updates per frame" if rate else "no fixed number of updates per frame"
+        lines.append(f"Agent {a}: {agent['name']}, {agent['parameters']:,} parameters, {updates}")
     return "\n".join([*lines, f"{found['name']} is ready to train."])
 
 

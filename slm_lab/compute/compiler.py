@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import platform
-import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -17,14 +16,9 @@ import torch
 from torch import Tensor
 
 from slm_lab.compute import build
+from slm_lab.compute.hardware import cpu_features
 
 log = logging.getLogger(__name__)
-
-
-def has_cpp_compiler() -> bool:
-    """Whether the compiler that torch would call is there."""
-    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    return shutil.which(os.environ.get("CXX", usual)) is not None
 
 
 def cache_folder() -> Path:
@@ -70,9 +64,6 @@ def _open(path: Path) -> Any:
 
 def _cache_key(digest: str) -> str:
     """The fingerprint, with all else that shapes the machine code."""
-    cpu_info = Path("/proc/cpuinfo")
-    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else [platform.processor()]
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), lines[0])
-    machine = (platform.machine(), platform.libc_ver(), features, torch.backends.cpu.get_cpu_capability())
+    machine = (platform.machine(), platform.libc_ver(), cpu_features(), torch.backends.cpu.get_cpu_capability())
     versions = (torch.__version__, sys.implementation.cache_tag, Path(build.__file__).read_bytes())
     return hashlib.sha256(repr((digest, machine, versions, torch.get_num_threads())).encode()).hexdigest()[:32]

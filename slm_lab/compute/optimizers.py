@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import torch
 from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny
 from torch import Tensor, nn
@@ -106,8 +107,11 @@ def _parse_optimizer(block: Any) -> Any:
     block = {"name": "Adam", **block}
     name = str(block["name"])
     known = {key: kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Optimizer"}
+    if name == "Lookahead":
+        inner = block.get("optimizer", "Adam")
+        raise SpecError(f'the lab has no Lookahead. Use its inner optimiser alone: {{"name": {show(inner)}}}', "name")
     if name not in known:
-        raise SpecError(f"unknown optimiser {show(name)}. {suggest(name, known)}", "name")
+        raise SpecError(f"unknown optimiser {show(name)}. {suggest(name.removeprefix('Global'), known)}", "name")
     written_out = {kind.__name__: kind for kind in (Adam, AdamW, RMSprop, SGD)}.get(name)
     if written_out and block.keys() <= written_out.model_fields.keys():
         return written_out.parse(block)
@@ -133,6 +137,8 @@ class Optimizer(nn.Module):
     count: Tensor
     lr: Tensor
     max_norm: Tensor
+    accumulated: Tensor
+    pieces: Tensor
 
     def __init__(self, modules: Sequence[nn.Module], settings: OptimSettings, max_norm: float | None) -> None:
         super().__init__()
@@ -141,18 +147,52 @@ class Optimizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("lr", torch.tensor(settings.lr))
         self.register_buffer("max_norm", torch.tensor(max_norm or torch.inf))
+        self.register_buffer("accumulated", torch.zeros_like(self.weights.flat))
+        self.register_buffer("pieces", torch.zeros(()))
+        self._clips = max_norm is not None
         for index in range(settings.moments):
             self.register_buffer(f"moment{index}", torch.zeros_like(self.weights.flat))
         self.torch_optimizer = settings.build(self.weights.current()) if isinstance(settings, TorchOptim) else None
         self._own_flat = [self.weights.flat]
 
+    def get_state(self) -> list[dict[str, Any]]:
+        """What a torch optimiser keeps for each parameter. All else is in buffers."""
+        own = self.torch_optimizer.state if self.torch_optimizer else {}
+        return [
+            {key: value.numpy() if isinstance(value, Tensor) else value for key, value in own[parameter].items()}
+            for parameter in (self.weights.current() if own else ())
+        ]
+
+    def set_state(self, state: list[dict[str, Any]]) -> None:
+        for parameter, own in zip(self.weights.current(), state, strict=False):
+            assert self.torch_optimizer
+            self.torch_optimizer.state[parameter] = {
+                key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in own.items()
+            }
+
     def minimize(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
         """Take one step down the loss's gradient, clipped by its norm. Returns the norm before clipping."""
+        return self._clip_and_descend(self._gradient(loss, retain_graph))
+
+    def accumulate(self, loss: Tensor) -> None:
+        self.accumulated.add_(self._gradient(loss, retain_graph=True))
+        self.pieces.add_(1)
+
+    def apply_accumulated(self) -> Tensor:
+        """As `minimize`, on the mean of the losses given to `accumulate`."""
+        norm = self._clip_and_descend(self.accumulated / self.pieces)
+        self.accumulated.zero_()
+        self.pieces.zero_()
+        return norm
+
+    def _gradient(self, loss: Tensor, retain_graph: bool) -> Tensor:
         parts = torch.autograd.grad(loss, self.weights.current(), retain_graph=retain_graph, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
+
+    def _clip_and_descend(self, gradient: Tensor) -> Tensor:
         with torch.no_grad():
-            gradient = torch.cat([part.flatten() for part in parts])
             norm = torch.linalg.vector_norm(gradient)
-            self.descend(gradient * (self.max_norm / (norm + 1e-6)).clamp(max=1))
+            self.descend(gradient * (self.max_norm / (norm + 1e-6)).clamp(max=1) if self._clips else gradient)
         return norm
 
     def descend(self, gradient: Tensor) -> None:

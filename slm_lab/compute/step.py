@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.recording import Recording, UntraceableError
-from slm_lab.compute.weights import stand_ins, state_tensors
+from slm_lab.compute.weights import state_tensors, substituted
 from slm_lab.spec.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -28,17 +28,6 @@ def as_batch(columns: Mapping[str, np.ndarray]) -> Batch:
         batch[name] = torch.empty(column.shape, dtype=dtype)
         batch[name].numpy()[...] = column
     return batch
-
-
-class _Call(nn.Module):
-    """Lets `functional_call` swap the owner's tensors around any function."""
-
-    def __init__(self, owner: nn.Module, function: Callable[[Batch], Batch]) -> None:
-        super().__init__()
-        self.owner, self.function = owner, function
-
-    def forward(self, batch: Batch) -> Batch:
-        return self.function(batch)
 
 
 class Step:
@@ -112,8 +101,8 @@ class Step:
         """The function, with every tensor that it may touch passed in: the state, then the batch."""
         state = dict(zip(self._state, tensors, strict=False))
         batch = dict(zip(self._batch, tensors[len(state) :], strict=False))
-        replaced = {f"owner.{name}": tensor for name, tensor in stand_ins(self._owner, state).items()}
-        return torch.func.functional_call(_Call(self._owner, self._function), replaced, (batch,))
+        with substituted(self._owner, state):
+            return self._function(batch)
 
     def _in_place(self, *tensors: Tensor) -> None:
         results = self._evaluate(tensors)

@@ -1,9 +1,14 @@
 """A net's parameters as one flat tensor, so that an optimiser step or a target sync is a few operations."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from slm_lab.compute.recording import UntraceableError
 
 
 class FlatWeights(nn.Module):
@@ -67,12 +72,29 @@ def state_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_buffers()) | loose
 
 
-def stand_ins(module: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Given replacements for `state_tensors(module)`, the replacement for every parameter and buffer by name."""
-    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    replaced = dict(state)
+@contextmanager
+def substituted(module: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
+    """Have a module compute with these tensors in place of `state_tensors(module)`.
+
+    `torch.func.functional_call` would do, but it does not restore a submodule that has two parents.
+    """
+    stand_in = {id(tensor): state[name] for name, tensor in state_tensors(module).items()}
     for part in module.modules():
         if isinstance(part, FlatWeights):
-            for parameter, view in zip(part.current(), part.split(state[names[id(part.flat)]]), strict=True):
-                replaced[names[id(parameter)]] = view.detach().requires_grad_(parameter.requires_grad)
-    return replaced
+            for parameter, view in zip(part.current(), part.split(stand_in[id(part.flat)]), strict=True):
+                stand_in[id(parameter)] = view.detach().requires_grad_(parameter.requires_grad)
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    originals = [dict(table) for table in tables]
+    for table in tables:
+        table.update({name: stand_in[id(tensor)] for name, tensor in table.items() if tensor is not None})
+    try:
+        yield
+        if any(
+            table[name] is not stand_in.get(id(tensor))
+            for table, own in zip(tables, originals, strict=True)
+            for name, tensor in own.items()
+        ):
+            raise UntraceableError("it assigns to a buffer, where it should change it in place")
+    finally:
+        for table, own in zip(tables, originals, strict=True):
+            table.update(own)

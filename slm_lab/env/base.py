@@ -39,6 +39,10 @@ class EnvSettings(Settings):
     """Learn from rewards divided by the running deviation of the discounted return, and clipped at ±10."""
     reward_scale: Annotated[Positive | Literal["sign"] | None, either('a positive number, "sign" or null')] = None
     """Learn from rewards times this number, or from their sign."""
+    frame_op: Literal["stack", "concat"] | None = None
+    """SLM Lab's two names for frame stacking. They are the same here, and `frame_op_len` alone is enough."""
+    frame_op_len: Annotated[Count, Field(le=1024)] | None = None
+    """How many of the latest observations make a state. By default 1, or 4 with `frame_op` or on Atari."""
     info_keys: list[str] = []
     """Numbers from `info` to log as columns. An episode's value is the last that it gave."""
     kwargs: dict[str, Any] = {}
@@ -68,6 +72,10 @@ class EnvSettings(Settings):
             if not key.strip() or key.lstrip()[0] in "=+-@":
                 raise SpecError(f"{show(key)} cannot head a column: a spreadsheet would not read it as text", index)
         return keys
+
+    @property
+    def frames(self) -> int:
+        return self.frame_op_len or (4 if self.frame_op else 1)
 
     def step_limit(self) -> int | None:
         """The most steps that an episode can have, if that is known."""

@@ -22,6 +22,8 @@ class MetaSettings(Settings):
     `eval_episodes`, it is thinned to at most 20 evaluations."""
     eval_episodes: Count = 10
     """Episodes for each body in an evaluation."""
+    final_eval_episodes: Count | None = None
+    """Episodes for each body in the evaluation at the end of the budget. By default, `eval_episodes`."""
     eval_max_t: Count | None = None
     """Steps after which evaluation cuts an episode short. By default the environment's own limit, or 10,000."""
     stop_return: Real | None = None

@@ -2,11 +2,11 @@
 
 import logging
 import math
-import secrets
-from collections import Counter
+from collections.abc import Sequence
 
-from slm_lab.compute.compiler import has_cpp_compiler
+from slm_lab.compute.hardware import has_cpp_compiler
 from slm_lab.experiment.spec import Spec
+from slm_lab.space.group import Group
 from slm_lab.spec.errors import under
 from slm_lab.workers.process import usable_cores
 
@@ -14,43 +14,41 @@ log = logging.getLogger(__name__)
 
 LOG_POINTS, EVALUATIONS, MOST_EVALUATIONS = 100, 10, 20
 EVAL_MAX_T = 10_000
+MOST_THREADS = 4
 # Measured with small nets: what running eagerly adds to a tick and to an update, and what a build costs, in seconds.
 EAGER_TICK, EAGER_UPDATE, BUILD = 60e-6, 600e-6, 20.0
 
 
-def resolve(spec: Spec) -> Spec:
+def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     """A spec with nothing left to decide, so that it gives the same run wherever it is run again."""
-    meta, bodies, max_frame = spec.meta, spec.bodies(), max(env.max_frame for env in spec.env)
-    limits = []
-    for e, env in enumerate(spec.env):
-        with under("env", e):
-            limits.append(env.step_limit() or EVAL_MAX_T)
-    seats = Counter((a, e) for a, e, _ in bodies)
-    agents = [
-        agent.resolved(sum(env.max_frame for e, env in enumerate(spec.env) if (a, e) in seats))
-        for a, agent in enumerate(spec.agent)
-    ]
-    useful_threads = max((agent.net.useful_threads() for agent in agents if agent.net), default=1)
+    meta, max_frame = spec.meta, max(env.max_frame for env in spec.env)
+    agents = []
+    for a, agent in enumerate(spec.agent):
+        own = [group for group in groups if group.a == a]
+        budget, rows = sum(spec.env[e].max_frame for e in {group.e for group in own}), sum(len(g.rows) for g in own)
+        with under("agent", a):
+            agents.append(agent.resolved(budget, rows, own[0].states))
+    spec = spec.replace(agent=agents)
+    heavy = any(agent.is_heavy(net) for agent in agents for net in (agent.net, agent.critic_net))
     meta = meta.replace(
-        seed=secrets.randbelow(2**31) if meta.seed is None else meta.seed,
         log_frequency=meta.log_frequency or math.ceil(max_frame / LOG_POINTS),
         eval_frequency=_eval_frequency(spec, max_frame),
         eval_episodes=meta.eval_episodes,
-        eval_max_t=meta.eval_max_t or max(limits),
-        threads=meta.threads or min(useful_threads, usable_cores()),
-        compile=_compiles(spec, seats),
+        eval_max_t=meta.eval_max_t or max(env.step_limit() or EVAL_MAX_T for env in spec.env),
+        threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores()),
+        compile=_compiles(spec, groups),
     )
-    return spec.replace(agent=agents, meta=meta)
+    return spec.replace(meta=meta)
 
 
 def announce(spec: Spec) -> None:
     """Say which of a resolved spec's keys will not do what they seem to."""
+    idle = [*spec.idle_keys, *(("agent", a, key) for a, agent in enumerate(spec.agent) for key in agent.idle_keys())]
+    if idle:
+        log.warning("These keys have no effect here: %s.", ", ".join(map(spec.spell, idle)))
     for a, agent in enumerate(spec.agent):
-        prefix = "agent" if len(spec.agent) == 1 else f"agent.{a}"
-        if idle := [f"{prefix}.{key}" for key in agent.idle_keys()]:
-            log.warning("With %s, these keys have no effect: %s.", agent.algorithm.name, ", ".join(idle))
         if agent.net and agent.net.gpu is True:
-            log.warning("%s.net.gpu is true, but the nets run on the CPU.", prefix)
+            log.warning("%s is true, but the nets run on the CPU.", spec.spell(("agent", a, "net", "gpu")))
 
 
 def _eval_frequency(spec: Spec, max_frame: int) -> int | None:
@@ -66,11 +64,11 @@ def _eval_frequency(spec: Spec, max_frame: int) -> int | None:
     return thinned
 
 
-def _compiles(spec: Spec, seats: Counter[tuple[int, int]]) -> bool:
+def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
     wanted = spec.meta.compile
     if wanted == "auto":
         learners = [a for a, agent in enumerate(spec.agent) if agent.net]
-        saving = sum(_eager_seconds(spec, a, seats) for a in learners) * spec.meta.max_session
+        saving = sum(_eager_seconds(spec, a, groups) for a in learners) * spec.meta.max_session
         wanted = saving > BUILD * len(learners)
     if wanted and not has_cpp_compiler():
         log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is several times faster.")
@@ -78,13 +76,12 @@ def _compiles(spec: Spec, seats: Counter[tuple[int, int]]) -> bool:
     return bool(wanted)
 
 
-def _eager_seconds(spec: Spec, a: int, seats: Counter[tuple[int, int]]) -> float:
+def _eager_seconds(spec: Spec, a: int, groups: Sequence[Group]) -> float:
     """The time that agent `a` would lose by running eagerly."""
-    ticks = transitions = rows = 0.0
-    for e, env in enumerate(spec.env):
-        if own := seats[a, e]:
-            everyone = sum(count for (_, seat), count in seats.items() if seat == e)
-            ticks += env.max_frame / (everyone * env.num_envs)
-            transitions += env.max_frame * own / everyone
-            rows += own * env.num_envs
-    return ticks * EAGER_TICK + transitions * spec.agent[a].algorithm.updates_per_frame(int(rows)) * EAGER_UPDATE
+    agent, own = spec.agent[a], [group for group in groups if group.a == a]
+    ticks = [group.clock.max_frame / sum(len(other.rows) for other in groups if other.e == group.e) for group in own]
+    transitions = sum(count * len(group.rows) for count, group in zip(ticks, own, strict=True))
+    rate = agent.algorithm.updates_per_frame(sum(len(group.rows) for group in own), agent.episodic) or 0
+    # A recurrent net runs once for each step of a sequence, and twin critics make about three nets' work.
+    passes = getattr(agent.net, "seq_len", 2) / 2 * (3 if hasattr(agent.algorithm, "policy_delay") else 1)
+    return sum(ticks) * EAGER_TICK + transitions * rate * passes * EAGER_UPDATE

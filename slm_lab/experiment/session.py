@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -58,13 +59,19 @@ class Session:
         self._stopping = self._has_run = self._evaluating = False
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self.spec = resolve(spec.replace(meta=spec.meta.replace(compile=False, max_session=1)) if dev else spec)
+            changes: dict[str, Any] = {"compile": False, "max_session": 1} if dev else {}
+            seed = secrets.randbelow(2**31) if spec.meta.seed is None else spec.meta.seed
+            spec = spec.replace(meta=spec.meta.replace(seed=seed, **changes))
+            self.seed = derive_seed(seed, "session", index) if index else seed
+            self._processes = spec.meta.workers or usable_cores()
+            with seeded_globals(derive_seed(self.seed, "build")):
+                self._build_envs(spec)
+            self.spec = resolve(spec, self.aeb_space.groups)
             self.meta = cast(Any, self.spec.meta)  # no value in it is left open now
-            self.seed: int = derive_seed(self.meta.seed, "session", index) if index else self.meta.seed
             self.compiler = Compiler(self.meta.compile)
             self.watch = Stopwatch(self.compiler)
-            with _threads(self.meta.threads), seeded_globals(derive_seed(self.seed, "build")):
-                self._build()
+            with _threads(self.meta.threads):
+                self._build_agents()
             on_failure.pop_all()
         if not index:
             announce(self.spec)
@@ -123,17 +130,21 @@ class Session:
             "bodies": bodies,
         }
 
-    def _build(self) -> None:
-        spec, meta, bodies = self.spec, self.meta, self.spec.bodies()
+    def _build_envs(self, spec: Spec) -> None:
+        bodies = spec.bodies()
         self._bodies = [[aeb for aeb in bodies if aeb[1] == e] for e in range(len(spec.env))]
-        processes = meta.workers or usable_cores()
         for e, settings in enumerate(spec.env):
-            purpose = Purpose(settings.num_envs, False, processes, "human" if self.dev and has_display() else None)
+            purpose = Purpose(
+                settings.num_envs, False, self._processes, "human" if self.dev and has_display() else None
+            )
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, self._bodies[e], purpose)
             self.envs.append(self._resources.enter_context(closing(env)))
         self.clocks = [env.clock for env in self.envs]
         self.aeb_space = AEBSpace([group for env in self.envs for group in env.groups])
+
+    def _build_agents(self) -> None:
+        spec, meta = self.spec, self.meta
         self.agents = []
         for a, agent in enumerate(spec.agent):
             groups = [group for group in self.aeb_space.groups if group.a == a]
@@ -143,9 +154,11 @@ class Session:
             self.agents.append(Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a)))
         self.loop = Loop(self.aeb_space, self.agents, self.envs)
         self._algorithms = [agent.algorithm for agent in self.agents]
-        self._evaluators = [
+        self.evaluators = [
             self._resources.enter_context(
-                closing(Evaluator(self._algorithms, settings, own, meta.eval_episodes, meta.eval_max_t, processes))
+                closing(
+                    Evaluator(self._algorithms, settings, own, meta.eval_episodes, meta.eval_max_t, self._processes)
+                )
             )
             for settings, own in zip(spec.env, self._bodies, strict=True)
         ]
@@ -172,6 +185,9 @@ class Session:
                 write_atomically(path / "checkpoint" / "weights.safetensors", safetensors.numpy.save(arrays))
             record.update(self.summarize())
         self._journal.warn_of_unseen_keys()
+        for settings, agent in zip(self.spec.agent, self.agents, strict=True):
+            if settings.net and not agent.algorithm.updates:
+                log.warning("%s never trained: the run ended before it had a first batch.", settings.name)
         if self.dev and not has_display():
             self._record_gif(record.path / "dev.gif")
 
@@ -198,12 +214,12 @@ class Session:
                     break
         for e, clock in enumerate(clocks):
             if self._evaluated_at.get(e) != self.loop.ticks:
-                self._evaluate(e, min(clock.frame, clock.max_frame))
+                self._evaluate(e, min(clock.frame, clock.max_frame), meta.final_eval_episodes)
 
-    def _evaluate(self, e: int, frame: int) -> None:
+    def _evaluate(self, e: int, frame: int, episodes: int | None = None) -> None:
         self._evaluating = True
         with self.watch.aside():
-            results = self._evaluators[e].run(derive_seed(self.seed, "eval", e, frame))
+            results = self.evaluators[e].run(derive_seed(self.seed, "eval", e, frame), episodes)
             self._evaluating = False
             self._journal.write_eval(e, frame, results)
         self._evaluated_at[e] = self.loop.ticks

@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.experiment.meta import MetaSettings
+from slm_lab.experiment.vocabulary import Translation
 from slm_lab.space.layout import AEB, BodySettings
-from slm_lab.spec.errors import SpecError, from_source, under
+from slm_lab.spec.errors import Key, SpecError, from_source, under
 from slm_lab.spec.files import read_spec
 from slm_lab.spec.overrides import apply_overrides, fill_variables
 from slm_lab.spec.settings import Settings
@@ -40,6 +41,7 @@ class Spec(Settings):
 
     _name: str = PrivateAttr("spec")
     _source: str = PrivateAttr("")
+    _idle: list[tuple[Key, ...]] = PrivateAttr([])
 
     @property
     def name(self) -> str:
@@ -50,10 +52,25 @@ class Spec(Settings):
         """The file and the spec in it, for messages."""
         return self._source
 
-    @model_validator(mode="after")
-    def _has_bodies(self) -> Self:
-        self.bodies()
-        return self
+    @property
+    def idle_keys(self) -> list[tuple[Key, ...]]:
+        """The paths of keys that were accepted from SLM Lab's vocabulary, but have no effect."""
+        return self._idle
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _translated(cls, blocks: Any, validate: Any) -> Self:
+        if not isinstance(blocks, Mapping):
+            return validate(blocks)
+        translation = Translation(dict(blocks))
+        spec = validate(translation.blocks)
+        spec._idle = translation.idle
+        spec.bodies()
+        return spec
+
+    def spell(self, path: tuple[Key, ...]) -> str:
+        """A key path as --set takes it."""
+        return ".".join(map(str, _shortened(path, {"agent": self.agent, "env": self.env})))
 
     def bodies(self) -> list[AEB]:
         with under("body"):
@@ -69,14 +86,23 @@ class Spec(Settings):
         return _explaining(self.source, {"agent": self.agent, "env": self.env})
 
 
+def _shortened(path: tuple[Key, ...], blocks: Mapping[str, Any]) -> tuple[Key, ...]:
+    """A key path without the index of a lone agent or environment."""
+    lone = [(key, 0) for key in ("agent", "env") if not isinstance(blocks.get(key), list) or len(blocks[key]) == 1]
+    return (path[0], *path[2:]) if path[:2] in lone else path
+
+
 @contextmanager
 def _explaining(source: str, blocks: Mapping[str, Any]) -> Iterator[None]:
-    lone = [(key, 0) for key in ("agent", "env") if not isinstance(blocks.get(key), list) or len(blocks[key]) == 1]
     try:
         with from_source(source):
             yield
     except SpecError as error:
-        error.problems = [((path[0], *path[2:]) if path[:2] in lone else path, text) for path, text in error.problems]
+        shortened = [(_shortened(path, blocks), text) for path, text in error.problems]
+        # Advice to --set a name must pick the same environment.
+        error.problems = [
+            (path, text.replace("--set env.name", f"--set {'.'.join(map(str, path))}")) for path, text in shortened
+        ]
         raise
 
 
@@ -91,8 +117,8 @@ def load_spec(
         blocks = read_spec(file, name)
     source = f"{file}, spec {name}"
     with from_source(source):
-        blocks = fill_variables(blocks, variables or {})
         blocks = apply_overrides(blocks, overrides.items() if isinstance(overrides, Mapping) else overrides)
+        blocks = fill_variables(blocks, variables or {})
     with _explaining(source, blocks):
         spec = Spec.parse(blocks)
     spec._name, spec._source = name, source

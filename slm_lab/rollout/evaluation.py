@@ -40,27 +40,27 @@ class Evaluator:
     ) -> None:
         self._algorithms, self._settings, self._bodies = algorithms, settings, bodies
         self.episodes, self.max_t = episodes, max_t
-        self._rounds = math.ceil(episodes / max(MAX_COPIES // len(bodies), 1))
-        self._purpose = Purpose(math.ceil(episodes / self._rounds), True, processes, render_mode)
+        rounds = math.ceil(episodes / max(MAX_COPIES // len(bodies), 1))
+        self._purpose = Purpose(math.ceil(episodes / rounds), True, processes, render_mode)
         self._loop: Loop | None = None
         self._told_of_cap = render_mode is not None  # a recording is cut short on purpose
 
-    def run(self, seed: int, on_tick: Callable[[Env], None] | None = None) -> list[Columns]:
+    def run(self, seed: int, count: int | None = None, on_tick: Callable[[Env], None] | None = None) -> list[Columns]:
         """The episodes of each group, each with the index of the `body` that played it."""
+        count = count or self.episodes
+        numbers = np.arange(math.ceil(count / self._purpose.copies))
         try:
             with seeded_globals(seed):
                 self._loop = self._loop or self._build()
-            rounds = [self._play(self._loop, derive_seed(seed, index), on_tick) for index in range(self._rounds)]
+            rounds = [self._play(self._loop, derive_seed(seed, index), on_tick) for index in numbers.tolist()]
         except RunError as error:
             raise RunError(f"in an evaluation, {error}") from None
         results = []
         for blocks in zip(*rounds, strict=True):
             episodes = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
             body, copy = np.divmod(episodes["row"], self._purpose.copies)
-            number = np.repeat(np.arange(self._rounds), len(blocks[0]["row"])) * self._purpose.copies + copy
-            results.append(
-                {name: column[number < self.episodes] for name, column in (episodes | {"body": body}).items()}
-            )
+            number = np.repeat(numbers, len(blocks[0]["row"])) * self._purpose.copies + copy
+            results.append({name: column[number < count] for name, column in (episodes | {"body": body}).items()})
         return results
 
     def close(self) -> None:

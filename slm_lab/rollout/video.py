@@ -20,7 +20,7 @@ def record_gif(evaluator: Evaluator, seed: int, path: Path) -> bool:
         if len(pictures) < MAX_PICTURES and (picture := env.render()) is not None:
             pictures.append(np.array(picture))
 
-    evaluator.run(seed, keep)
+    evaluator.run(seed, on_tick=keep)
     if pictures:
         imageio.imwrite(path, np.stack(pictures), duration=30, loop=0)
     return bool(pictures)

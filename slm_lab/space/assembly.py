@@ -6,7 +6,7 @@ up meanwhile. That one rule serves turn-taking, next-step autoreset, slower cloc
 
 import numpy as np
 
-from slm_lab.space.rows import Columns, Rows
+from slm_lab.space.rows import ORDINARY, Columns, Rows
 
 
 class Assembler:
@@ -30,8 +30,7 @@ class Assembler:
         self.episodes: list[Columns] = []  # finished, until someone takes them
         self._row = np.arange(first_row, first_row + count)
         self._ones = np.ones(count)
-        # The flags of an ordinary tick, on which every row is due and no episode has ended.
-        self._ordinary = bytes([True, False, False]) * count
+        self._ordinary = bytes(ORDINARY) * count
         self._all_due = False
         self._lockstep = False  # all rows acted on this tick, so no reward is pending
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []
@@ -72,6 +71,7 @@ class Assembler:
         self.waiting[closing] = False
         transitions = {name: column.take(closing, axis=0) for name, column in self._whole.items()}
         transitions["reward"] = self.pending[closing]
+        transitions["terminated"] |= rows.life_lost[closing]
         if np.count_nonzero(ended):
             last = ended[closing].nonzero()[0]
             for name, final in rows.final.items():

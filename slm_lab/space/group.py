@@ -11,13 +11,14 @@ from slm_lab.space.assembly import Assembler
 from slm_lab.space.clock import Clock
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import Columns, Rows
+from slm_lab.space.stacking import FrameStack
 from slm_lab.spec.errors import RunError
 
 
 class Group:
     """Dense buffers for some bodies. The i-th of them owns `copies` rows, from row `i * copies` on."""
 
-    saved = ("assembler", "decision", "loss", "explore_var")
+    saved = ("assembler", "stack", "decision", "loss", "explore_var")
 
     def __init__(
         self,
@@ -30,17 +31,19 @@ class Group:
         env_name: str,
         clock: Clock,
         info_keys: Sequence[str] = (),
+        frames: int = 1,
     ) -> None:
         self.a, self.e, self.slots = a, e, list(slots)
-        self.rows, self.states, self.actions = rows, states, actions
+        self.stack = FrameStack(rows, frames) if frames > 1 else None
+        self.rows, self.states, self.actions = self.stack.rows if self.stack else rows, states.widened(frames), actions
         self.env_name, self.clock, self.info_keys = env_name, clock, list(info_keys)
         self.copies = len(rows) // len(self.slots)
         self.number_rows_from(0)
-        self.decision = rows.decision
+        self.decision = self.rows.decision
         self.active = True  # whether its environment steps on this tick
         self.transitions: Columns | None = None  # those that the latest tick completed
         self.loss, self.explore_var = np.zeros((2, len(self.slots)))  # the latest, per body
-        self._floats = states.float_entries(rows.state)
+        self._floats, self._final_floats = states.float_entries(rows.state), states.float_entries(rows.final["state"])
 
     def number_rows_from(self, first_row: int) -> None:
         """Set where this group's rows start among those of its agent, before the first tick."""
@@ -48,6 +51,8 @@ class Group:
 
     def after_reset(self) -> None:
         self.number_rows_from(self.first_row)  # a fresh assembler, with no episode open
+        if self.stack:
+            self.stack.reset()
         self._check_states(self._floats, self.rows.due)
 
     def after_act(self) -> None:
@@ -66,10 +71,12 @@ class Group:
             for row in np.flatnonzero(~np.isfinite(rows.reward)):
                 self._stop(row, f"the reward is {rows.reward[row]}")
             self._check_states(self._floats, rows.due)
+        if self.stack:
+            self.stack.step()
         episodes = len(self.assembler.episodes)
         self.transitions = self.assembler.close(self.clock.frame)
         if len(self.assembler.episodes) != episodes:
-            final = self.states.float_entries(rows.final["state"])
+            final = self._final_floats
             if not math.isfinite(np.vdot(final, final)):
                 self._check_states(final, rows.terminated | rows.truncated)
 

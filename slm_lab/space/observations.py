@@ -1,5 +1,6 @@
 """From an environment's observations to states: one dense array, whatever the space."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,10 @@ class Part:
     stop: int
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.stop - self.start,) if _is_one_hot(self.space) else self.space.shape
+
+    @property
     def name(self) -> str:
         return "observation" + "".join(f"[{key!r}]" for key in self.path)
 
@@ -39,28 +44,41 @@ class StateCodec:
     A Box keeps its shape. Any other space is flattened, with Discrete and MultiDiscrete entries one-hot. Entries
     are float32, but a uint8 Box stays bytes. Where a space has both, a state is bytes, and starts with those of
     its `floats` float32 entries.
+
+    A net sees `width` features: `frames` states of `frame_width` each, then any that an algorithm has `appended`.
     """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
+        self.frames, self.appended = 1, 0
         self.parts: list[Part] = []
-        self.width = 0
+        self.frame_width = 0
         for path, leaf in sorted(leaves(space, "observation"), key=lambda entry: _is_bytes(entry[1])):
             size = int(choices(leaf)[0].sum()) if _is_one_hot(leaf) else math.prod(leaf.shape)
-            self.parts.append(Part(path, leaf, self.width, self.width + size))
-            self.width += size
-        if not self.width:
+            self.parts.append(Part(path, leaf, self.frame_width, self.frame_width + size))
+            self.frame_width += size
+        if not self.frame_width:
             raise SpecError("its observation space is empty")
         self.floats = sum(part.stop - part.start for part in self.parts if not _is_bytes(part.space))
-        self.dtype = np.dtype(np.float32 if self.floats == self.width else np.uint8)
-        self.mixed = 0 < self.floats < self.width
-        self.shape: tuple[int, ...] = (self.width,)
+        self.dtype = np.dtype(np.float32 if self.floats == self.frame_width else np.uint8)
+        self.mixed = 0 < self.floats < self.frame_width
+        self.shape: tuple[int, ...] = (self.frame_width,)
         if self.mixed:
-            self.shape = (4 * math.ceil((self.width + 3 * self.floats) / 4),)
+            self.shape = (4 * math.ceil((self.frame_width + 3 * self.floats) / 4),)
         self._direct = isinstance(space, spaces.Box) and space.shape != ()
         if self._direct:
             self.shape = self.parts[0].space.shape
         self._one_hots = {part.path: _OneHot(part) for part in self.parts if _is_one_hot(part.space)}
+
+    @property
+    def width(self) -> int:
+        return self.frames * self.frame_width + self.appended
+
+    def widened(self, frames: int | None = None, appended: int = 0) -> "StateCodec":
+        """A copy that describes stacked states, or states with more features after them."""
+        codec = copy.copy(self)
+        codec.frames, codec.appended = frames or self.frames, appended
+        return codec
 
     def float_entries(self, states: np.ndarray) -> np.ndarray:
         """A view of the float32 entries of some states."""

@@ -12,6 +12,8 @@ from slm_lab.space.observations import StateCodec
 Columns = dict[str, np.ndarray]
 Allocator = Callable[[tuple[int, ...], Any], np.ndarray]
 Extras = dict[str, tuple[tuple[int, ...], Any]]
+# The flags of a row that is due, and to which nothing else has happened.
+ORDINARY = (True, False, False, False)
 
 
 class Rows:
@@ -23,6 +25,7 @@ class Rows:
         reward      earned on this tick, whether or not the row acted
         due         whether the row is to act on `percept`
         terminated, truncated
+        life_lost   the transition counts as terminated, but the episode goes on
         info        the latest value of each `info_keys` entry in the row's episode; `final_info` as for `final`
 
     The agent writes `decision`: "action", and any extras such as "log_prob". It is read only for due rows.
@@ -37,7 +40,7 @@ class Rows:
         self.state, self.action = self.percept["state"], self.decision["action"]
         self.reward, self.info, self.final_info = arrays["reward"], arrays["info"], arrays["final_info"]
         self.flags = arrays["flags"]
-        self.due, self.terminated, self.truncated = self.flags.T
+        self.due, self.terminated, self.truncated, self.life_lost = self.flags.T
 
     @classmethod
     def allocate(
@@ -63,7 +66,8 @@ class Rows:
             "reward": ((), np.float64),
             "info": ((infos,), np.float64),
             "final_info": ((infos,), np.float64),
-            "flags": ((3,), np.bool_),
+            "lives": ((), np.int64),
+            "flags": ((len(ORDINARY),), np.bool_),
         }
 
     def __len__(self) -> int:

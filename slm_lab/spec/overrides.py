@@ -1,13 +1,16 @@
 """`--var` and `--set`: changes to a spec before it is validated."""
 
 import copy
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import json5
 
-from slm_lab.spec.errors import Key, SpecError, show, suggest
+from slm_lab.spec.errors import Key, SpecError, show
+
+log = logging.getLogger(__name__)
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
@@ -32,10 +35,24 @@ def split_assignments(assignments: Iterable[str], option: str) -> list[tuple[str
 
 
 def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill each `${NAME}`. One that is a whole value may become a number, a list or an object."""
+    """Fill each `${NAME}`. One that is a whole value may become a number, a list or an object.
+
+    One that is not among the `variables` takes its first value in the spec's `spec_params`.
+    """
     used = set()
+    offered = spec["spec_params"] if isinstance(spec.get("spec_params"), dict) else {}
 
     def look_up(name: str, path: tuple[Key, ...]) -> Any:
+        if name not in variables and isinstance(offered.get(name), list) and offered[name]:
+            if name not in used:
+                log.warning(
+                    "Of spec_params, only the first %s runs: %s. Pick another with --var %s=VALUE.",
+                    name,
+                    offered[name][0],
+                    name,
+                )
+            used.add(name)
+            return offered[name][0]
         if name not in variables:
             raise SpecError(f"${{{name}}} has no value. Give it one with --var {name}=VALUE.", *path)
         used.add(name)
@@ -54,9 +71,8 @@ def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[s
         return _VARIABLE.sub(lambda found: str(look_up(found[1], path)), value)
 
     filled = fill(spec, ())
-    for name in variables:
-        if name not in used:
-            raise SpecError(f"--var {name}: the spec has no ${{{name}}}. {suggest(name, used) if used else ''}".strip())
+    for name in variables.keys() - used:
+        log.warning("--var %s has no effect: the spec has no ${%s}.", name, name)
     return filled
 
 

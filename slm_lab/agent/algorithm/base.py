@@ -8,23 +8,22 @@ from torch import nn
 
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import Memory
-from slm_lab.agent.schedules import Hyper
+from slm_lab.agent.schedules import Hyper, ScheduledSettings
 from slm_lab.compute.optimizers import Optimizer
 from slm_lab.compute.weights import FlatWeights, state_tensors
 from slm_lab.space.rows import Columns
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.registry import Registry
-from slm_lab.spec.settings import Settings
 from slm_lab.storage.state import restore
 
 
-class AlgorithmSettings(Settings):
+class AlgorithmSettings(ScheduledSettings):
     name: str
     """A built-in algorithm, or `package.module:Class`."""
 
-    def updates_per_frame(self, rows: int) -> float:
-        """Optimiser steps for each transition, with this many rows acting."""
-        return 0.0
+    def updates_per_frame(self, rows: int, episodic: bool) -> float | None:
+        """Optimiser steps for each transition, with this many rows acting. None if the settings do not fix it."""
+        return None
 
 
 class Algorithm(nn.Module):
@@ -34,7 +33,10 @@ class Algorithm(nn.Module):
     """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
-    defaults: ClassVar[dict[str, Any]] = {}  # of the agent's `memory` and `net`, where it has them
+    defaults: ClassVar[dict[str, Any]] = {}  # of the agent's `memory`, `net` and `critic_net`, and of a "ConvNet"
+    has_critic = False  # whether it reads `critic_net`
+    dense_bfloat16 = False  # whether it is known to learn as well with wide dense layers in bfloat16
+    unread_net_keys: tuple[str, ...] = ()
     saved: tuple[str, ...] = ()
     memory: Memory | None = None
 
@@ -43,13 +45,13 @@ class Algorithm(nn.Module):
         self.settings, self.context = settings, context
 
     @classmethod
-    def check_settings(cls, algorithm: Any, memory: Any, net: Any) -> None:
+    def check_settings(cls, agent: Any) -> None:
         """Raise SpecError if the agent's blocks cannot work together."""
 
     @classmethod
     def idle_net_keys(cls, net: Any) -> Iterable[str]:
         """The keys of `net` that this algorithm does not read."""
-        return ()
+        return cls.unread_net_keys
 
     @property
     def updates(self) -> int:
@@ -76,20 +78,28 @@ class Algorithm(nn.Module):
     def weights(self) -> Columns:
         """All that has been learned, without the optimisers' state."""
         learned = self._own_arrays()
+        tools = {
+            part
+            for tool in self.modules()
+            if isinstance(tool, Optimizer | FlatWeights | Hyper)
+            for part in tool.modules()
+        }
         for prefix, module in self.named_modules():
-            if not isinstance(module, Optimizer | FlatWeights | Hyper):
+            if module not in tools:
                 for name, tensor in (*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)):
                     learned[name] = tensor.detach().numpy()
         return learned
 
     def get_state(self) -> dict[str, Any]:
-        tensors = {name: tensor.detach().numpy() for name, tensor in state_tensors(self).items()}
-        return {"tensors": tensors, "parts": {name: getattr(self, name) for name in (*self._own_arrays(), *self.saved)}}
+        return {
+            "tensors": {name: tensor.detach().numpy() for name, tensor in state_tensors(self).items()},
+            "optimizers": [module for module in self.modules() if isinstance(module, Optimizer)],
+            "parts": {name: getattr(self, name) for name in (*self._own_arrays(), *self.saved)},
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        restore(self.get_state()["tensors"], state["tensors"])
-        for name, tree in state["parts"].items():
-            setattr(self, name, restore(getattr(self, name), tree))
+        for name, part in restore(self.get_state(), state)["parts"].items():
+            setattr(self, name, part)
 
     def _own_arrays(self) -> Columns:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -99,8 +109,17 @@ ALGORITHMS = Registry(
     "algorithm",
     Algorithm,
     {
+        "ACKTR": "slm_lab.agent.algorithm.acktr:ACKTR",
+        "ActorCritic": "slm_lab.agent.algorithm.actor_critic:ActorCritic",
+        "CrossQ": "slm_lab.agent.algorithm.crossq:CrossQ",
         "DQN": "slm_lab.agent.algorithm.dqn:DQN",
+        "DoubleDQN": "slm_lab.agent.algorithm.dqn:DoubleDQN",
         "PPO": "slm_lab.agent.algorithm.ppo:PPO",
         "Random": "slm_lab.agent.algorithm.random:Random",
+        "Reinforce": "slm_lab.agent.algorithm.reinforce:Reinforce",
+        "SARSA": "slm_lab.agent.algorithm.sarsa:SARSA",
+        "SoftActorCritic": "slm_lab.agent.algorithm.sac:SoftActorCritic",
+        "TD3": "slm_lab.agent.algorithm.td3:TD3",
+        "VanillaDQN": "slm_lab.agent.algorithm.dqn:VanillaDQN",
     },
 )

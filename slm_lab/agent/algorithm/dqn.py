@@ -1,78 +1,72 @@
-"""Deep Q-learning with a target net (Mnih et al. 2015, doi:10.1038/nature14236)."""
+"""Deep Q-learning, in three forms that differ only in the value of the next state."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
-from pydantic import model_validator
 from torch import Tensor
 
 from slm_lab.agent.algorithm.learner import following
 from slm_lab.agent.algorithm.off_policy import OffPolicy, OffPolicySettings
 from slm_lab.agent.context import Context
 from slm_lab.agent.distributions import only_legal
+from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
 from slm_lab.agent.net.heads import QNet
-from slm_lab.agent.returns import td_target
-from slm_lab.agent.schedules import Schedule
 from slm_lab.compute.step import Batch
-from slm_lab.spec.errors import SpecError
 
 
-class DQNSettings(OffPolicySettings):
-    explore_var_spec: Schedule = Schedule(start_val=1.0, end_val=0.05, end_fraction=0.1)
-    """Epsilon: the chance of a random action."""
-
-    @model_validator(mode="after")
-    def _is_a_chance(self) -> Self:
-        if (highest := self.explore_var_spec.extremes()[1]) > 1:
-            raise SpecError(f"epsilon is a chance, so it cannot be {highest}", "explore_var_spec")
-        return self
-
-
-def epsilon_greedy(q: Tensor, mask: Tensor | None, epsilon: Tensor | float, noise: Tensor) -> Tensor:
-    """Q-values [N, n] and uniform noise [N, 1 + n] give legal actions [N]."""
-    return only_legal(torch.where(noise[:, :1] < epsilon, noise[:, 1:], q), mask).argmax(1)
+class DQNSettings(ExplorationSettings, OffPolicySettings):
+    pass
 
 
 class DQN(OffPolicy):
+    """The best legal value, by a target net (Mnih et al. 2015, doi:10.1038/nature14236)."""
+
     Settings = DQNSettings
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "Replay"},
-        "net": {
-            "type": "MLPNet",
-            "clip_grad_val": 10.0,
-            "loss_spec": {"name": "SmoothL1Loss"},
-            "optim_spec": {"name": "Adam", "lr": 1e-3},
-            "update_frequency": 500,
-        },
+        "net": {"clip_grad_val": 10.0, "loss_spec": {"name": "SmoothL1Loss"}},
+        "ConvNet": {"optim_spec": {"name": "Adam", "lr": 1e-4}},
     }
+    unread_net_keys: tuple[str, ...] = ("actor_init_std",)
+    takes_dueling = True
+    has_target = True
 
     def __init__(self, settings: DQNSettings, context: Context) -> None:
         super().__init__(settings, context)
-        actions = context.actions
-        if actions.continuous or len(actions.branches) != 1:
-            raise SpecError(
-                f"{settings.name} needs a Discrete action space, but {context.groups[0].env_name} has "
-                f"{actions.space}. Use PPO.",
-                "algorithm",
-                "name",
-            )
-        self.q = QNet(self.make_net(), actions.branches[0])
-        self.optimizer = self.make_optimizer(self.q)
-        self.target = self.make_target(self.q, self.optimizer)
-        self.value_loss = self.net_settings.loss_spec.build()
-        self.noise_size = 1 + actions.branches[0]
+        choices = count_choices(context)
+        self.q = QNet(self.make_net(), choices)
+        optimizer = self.make_optimizer(self.q)
+        if self.has_target:
+            self.target = self.make_target(self.q, optimizer)
+        self.noise_size = 1 + choices
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
-        q, mask = self.q(batch), batch.get("mask")
-        if noise is None:
-            return {"action": only_legal(q, mask).argmax(1)}
-        return {"action": epsilon_greedy(q, mask, self.hyper.explore_var, noise)}
+        action = choose(self.q(batch), batch.get("mask"), self.settings.action_policy, self.hyper.explore_var, noise)
+        return {"action": action}
+
+    def next_value(self, after: Batch) -> Tensor:
+        return only_legal(self.target(after), after.get("mask")).amax(1)
 
     def update(self, batch: Batch) -> Batch:
         with torch.no_grad():
-            after = following(batch)
-            next_value = only_legal(self.target(after), after.get("mask")).amax(1)
-            target = td_target(batch["reward"], next_value, batch["terminated"], self.hyper.gamma)
-        q = self.q(batch).gather(1, batch["action"]).squeeze(1)
-        loss = self.value_loss(q, target).mean()
-        return {"loss": loss, "grad_norm": self.optimizer.minimize(loss), "q": q.mean()}
+            next_value = self.next_value(following(batch))
+        fit = self.fit(self.q(batch).gather(1, batch["action"]).squeeze(1), next_value, batch)
+        return fit | {"grad_norm": self.optimizers[0].minimize(fit["loss"])}
+
+
+class VanillaDQN(DQN):
+    """The best legal value, by the online net itself (Mnih et al. 2013, arXiv:1312.5602)."""
+
+    unread_net_keys = (*DQN.unread_net_keys, "update_type", "update_frequency", "polyak_coef")
+    has_target = False
+
+    def next_value(self, after: Batch) -> Tensor:
+        return only_legal(self.q(after), after.get("mask")).amax(1)
+
+
+class DoubleDQN(DQN):
+    """The target net's value of the online net's choice (van Hasselt et al. 2016, arXiv:1509.06461)."""
+
+    def next_value(self, after: Batch) -> Tensor:
+        best = only_legal(self.q(after), after.get("mask")).argmax(1, keepdim=True)
+        return self.target(after).gather(1, best).squeeze(1)

@@ -1,7 +1,8 @@
 """The base of algorithms with nets: it runs their `act` and `update` as steps, eagerly or compiled."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ from slm_lab.spec.errors import RunError, SpecError, under
 from slm_lab.spec.settings import Fraction
 
 Column = TypeVar("Column", Tensor, np.ndarray)
-_INFERENCE_ROWS = 2048
+_INFERENCE_BYTES = 2**21  # of states in one pass: more would fall out of the processor's cache
 
 
 def following(batch: Mapping[str, Column]) -> dict[str, Column]:
@@ -60,13 +61,16 @@ class Learner(Algorithm):
 
     Settings = LearnerSettings
     memory: Any
+    takes_dueling = False
     noise_size: int  # columns of uniform noise that `act` takes
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
         _require_same_spaces(context)
         envs = context.envs
-        self.net_settings = context.agent.net
+        self.net_settings, self.critic_settings = context.agent.net, context.agent.critic_net or context.agent.net
+        self.optimizers: Any = nn.ModuleList()
+        self.carriers: list[Net] = []  # the nets that keep a state from step to step
         self.hyper = Hyper(settings)
         self.reader = StateReader(context.states, envs[0].normalize_obs)
         self.rewards = RewardScaler(
@@ -103,27 +107,57 @@ class Learner(Algorithm):
         """Take batches from `self.sample()`, and pass them to `self.optimize`."""
         raise NotImplementedError
 
-    def make_net(self) -> Net:
-        """A new net, as the spec describes it."""
-        with under("net"):
-            return NETS.find(self.net_settings.type)(self.net_settings, self.context.states)
+    @classmethod
+    def check_settings(cls, agent: Any) -> None:
+        for key in ("net", "critic_net"):
+            net = getattr(agent, key)
+            if net and NETS.find(net.type).dueling and not cls.takes_dueling:
+                plain = net.type.removeprefix("Dueling")
+                raise SpecError(
+                    f"a dueling net is for Q-learning, not for {agent.algorithm.name}. Use {plain}.", key, "type"
+                )
 
-    def make_optimizer(self, *modules: nn.Module) -> Optimizer:
-        """The spec's optimiser for these modules, with its clipping and its schedule. Keep it as an attribute."""
-        net = self.net_settings
-        optimizer = Optimizer(modules, net.optim_spec, net.clip_grad_val)
+    def make_net(self, critic: bool = False, appended: int = 0) -> Net:
+        """A new net, as the spec describes it. Its states may have more features `appended`."""
+        settings = self.critic_settings if critic else self.net_settings
+        with under("critic_net" if settings is not self.net_settings else "net"):
+            net = NETS.find(settings.type)(settings, self.context.states.widened(appended=appended))
+            if net.carry_size and not self.memory.on_policy:
+                raise SpecError("a recurrent net that learns from a replay needs env.frame_op_len of 2 or more", "type")
+        if net.carry_size:
+            net.carry_key = f"carry{len(self.carriers)}"
+            self.carriers.append(net)
+        return net
+
+    def make_optimizer(
+        self, *modules: nn.Module, critic: bool = False, kind: Callable[..., Optimizer] = Optimizer
+    ) -> Optimizer:
+        """The spec's optimiser for these modules, with its clipping and its schedule. It joins `self.optimizers`."""
+        net = self.critic_settings if critic else self.net_settings
+        optimizer = kind(modules, net.optim_spec, net.clip_grad_val)
+        self.optimizers.append(optimizer)
         if net.lr_scheduler_spec:
             self._rates.append((optimizer.lr.numpy(), net.lr_scheduler_spec.rate(net.optim_spec.lr)))
         return optimizer
+
+    @contextmanager
+    def evaluating(self, net: nn.Module) -> Iterator[None]:
+        """Within an update: run a net as it acts, on its running statistics."""
+        parts = list(net.modules())
+        _set_training(parts, False)
+        try:
+            yield
+        finally:
+            _set_training(parts, True)
 
     def sample(self) -> Columns:
         """The memory's next batch, with rewards as they are to be learned."""
         return self.rewards.normalized(self.memory.sample())
 
-    def optimize(self, columns: Columns, update: Callable[[Batch], Batch] | None = None) -> Columns:
-        """Run `update` (by default `self.update`) on these columns, and log what it returns."""
+    def optimize(self, columns: Columns, update: Callable[[Batch], Batch] | None = None, steps: int = 1) -> Columns:
+        """Run `update` (by default `self.update`) on these columns, log what it returns, and count its `steps`."""
         function = update or self.update
-        key = function, len(columns["state"])
+        key = function, len(columns.get("state", ()))
         if key not in self._update_steps:
             self._update_steps[key] = self._make_step(function.__name__, self._in_training(function), columns)
         results = self._update_steps[key](columns)
@@ -139,15 +173,16 @@ class Learner(Algorithm):
                 progress.sums[name] = progress.sums.get(name, 0.0) + value
                 progress.counts[name] = progress.counts.get(name, 0) + 1
         progress.loss = float(results.get("loss", progress.loss))
-        progress.updates += 1
+        progress.updates += steps
         return results
 
     def infer(self, function: Callable[[Batch], Tensor], columns: Columns) -> np.ndarray:
         """Run a net eagerly, without gradients, on any number of rows."""
+        size = min(max(_INFERENCE_BYTES // columns["state"][0].nbytes, 1), 4096)
         with torch.inference_mode():
             chunks = (
-                as_batch({name: column[start : start + _INFERENCE_ROWS] for name, column in columns.items()})
-                for start in range(0, len(columns["state"]), _INFERENCE_ROWS)
+                as_batch({name: column[start : start + size] for name, column in columns.items()})
+                for start in range(0, len(columns["state"]), size)
             )
             return np.concatenate([function(self._read(chunk)).numpy() for chunk in chunks])
 
@@ -166,6 +201,8 @@ class Learner(Algorithm):
             step = self._act_steps.get(group) or self._bind(group, greedy)
             if not greedy:
                 rng.random(out=step.inputs["noise"], dtype=np.float32)
+            if self.carriers:
+                self._recall(group, step.inputs)
             decision = group.decision
             for name, column in step(group.rows.percept).items():
                 if name not in decision:
@@ -200,7 +237,7 @@ class Learner(Algorithm):
         progress = self.progress
         means = {name: total / progress.counts[name] for name, total in progress.sums.items()}
         progress.sums, progress.counts = {}, {}
-        rates = [module.lr.item() for module in self.children() if isinstance(module, Optimizer)]
+        rates = [optimizer.lr.item() for optimizer in self.optimizers]
         return ({"lr": float(f"{rates[0]:.7g}")} if rates else {}) | self.hyper.scheduled | means
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -212,13 +249,28 @@ class Learner(Algorithm):
 
         def act(batch: Batch) -> Batch:
             with torch.no_grad():
-                decision = self.act(self._read(batch), batch.get("noise"))
+                batch = self._read(batch)
+                decision = self.act(batch, batch.get("noise"))
+                for net in self.carriers:
+                    if f"next_{net.carry_key}" not in batch:
+                        net(batch)  # a critic keeps its memory up too
+                    decision |= {key: batch[key] for key in (net.carry_key, f"next_{net.carry_key}")}
             return decision | {"action": decision["action"].reshape(group.rows.action.shape)}
 
         self._set_training(False)
-        noise = {} if greedy else {"noise": np.zeros((len(group.rows), self.noise_size), np.float32)}
-        self._act_steps[group] = self._make_step("act", act, group.rows.percept | noise, eager=greedy)
+        widths = {net.carry_key: net.carry_size for net in self.carriers} | (
+            {} if greedy else {"noise": self.noise_size}
+        )
+        own = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
+        self._act_steps[group] = self._make_step("act", act, group.rows.percept | own, eager=greedy)
         return self._act_steps[group]
+
+    def _recall(self, group: Group, inputs: Columns) -> None:
+        """Each row's carry is what its last action left, or zero at the start of an episode."""
+        assembler = group.assembler
+        for net in self.carriers:
+            left = assembler.held.get(f"next_{net.carry_key}", 0)
+            np.multiply(left, assembler.length[:, None] > 0, out=inputs[net.carry_key])
 
     def _make_step(self, name: str, function: Callable[[Batch], Batch], example: Columns, eager: bool = False) -> Step:
         return Step(f"{type(self).__name__}.{name}", self, function, example, None if eager else self.context.compiler)
@@ -239,11 +291,15 @@ class Learner(Algorithm):
         return run
 
     def _set_training(self, training: bool) -> None:
-        """Nets are in training mode only during an update, and target nets never. `nn.Module.train` is too slow."""
+        """Nets are in training mode only during an update, and target nets never."""
         if self._modal is None:
             self._modal = [module for module in self.modules() if module.training]
-        for module in self._modal:
-            vars(module)["training"] = training
+        _set_training(self._modal, training)
+
+
+def _set_training(modules: list[nn.Module], training: bool) -> None:
+    for module in modules:
+        vars(module)["training"] = training  # `nn.Module.train` is too slow for every update
 
 
 def _require_same_spaces(context: Context) -> None:
@@ -252,6 +308,7 @@ def _require_same_spaces(context: Context) -> None:
         return [
             ("observation shapes", [(*part.path, part.space.shape, part.stop) for part in states.parts]),
             ("observation types", states.floats),
+            ("frame_op_len", states.frames),
             ("actions", (actions.branches, actions.bounded.tolist())),
             ("action masks", "mask" in group.rows.percept),
             ("normalize_obs", env.normalize_obs),

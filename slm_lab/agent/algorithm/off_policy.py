@@ -3,13 +3,19 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from slm_lab.agent.algorithm.learner import Learner, LearnerSettings
+from slm_lab.agent.algorithm.random import act_randomly
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.returns import td_target
 from slm_lab.compute.optimizers import Optimizer
+from slm_lab.compute.step import Batch
 from slm_lab.compute.weights import Target
+from slm_lab.space.rows import Columns
+from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count, Whole
 
@@ -23,41 +29,72 @@ class OffPolicySettings(LearnerSettings):
     """Updates on each batch."""
     training_start_step: Whole = 1000
     """Frames to collect before the first training."""
+    num_step_returns: Count = 1
+    """Steps of reward in a target."""
 
-    def updates_per_frame(self, rows: int) -> float:
+    def updates_per_frame(self, rows: int, episodic: bool) -> float:
         return self.training_iter * self.training_batch_iter / max(self.training_frequency, rows)
+
+
+class DelayedSettings(OffPolicySettings):
+    """For algorithms with an actor, which by default update once for each transition."""
+
+    training_frequency: Count = 1
+    """Transitions between trainings. There is at most one training a tick."""
+    training_iter: Count | None = None  # type: ignore[assignment]
+    """Batches in each training. By default, one for each copy of the environment."""
+    policy_delay: Count = 1
+    """Updates of the critics for each update of the actor."""
+
+    def resolved(self, max_frame: int, rows: int) -> Any:
+        return super().resolved(max_frame, rows).replace(training_iter=self.training_iter or rows)
 
 
 class OffPolicy(Learner):
     """Trains, and moves its target nets, each on a count of its own."""
 
     Settings = OffPolicySettings
+    random_start = False  # whether to act uniformly at random until training starts
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
         self.periods = {"training": 0, "target": 0}  # how many of each have passed
         self.saved += ("periods",)
+        self.value_loss = self.critic_settings.loss_spec.build()
         self._targets: list[Target] = []
 
     @classmethod
-    def check_settings(cls, algorithm: Any, memory: Any, net: Any) -> None:
-        if MEMORIES.find(memory.name).on_policy:
-            raise SpecError(
-                f"{algorithm.name} is off-policy, and cannot learn from {memory.name}. Use Replay.", "memory", "name"
-            )
-        if net.update_type == "polyak" and net.polyak_coef == 0:
-            raise SpecError(
-                "0 would freeze the target net: this is the online net's weight. Try 0.005.", "net", "polyak_coef"
-            )
+    def check_settings(cls, agent: Any) -> None:
+        super().check_settings(agent)
+        if MEMORIES.find(agent.memory.name).on_policy:
+            problem = f"{agent.algorithm.name} is off-policy, and cannot learn from {agent.memory.name}"
+            raise SpecError(f"{problem}. Use Replay.", "memory", "name")
+        if agent.net.polyak_coef == 0 and "polyak_coef" not in cls.idle_net_keys(agent.net):
+            problem = "0 would freeze the target net, as this is the online net's weight"
+            raise SpecError(f'{problem}. Use 0.005, or "update_type": "replace".', "net", "polyak_coef")
 
     @classmethod
     def idle_net_keys(cls, net: Any) -> Iterable[str]:
-        return ["shared", "log_std_init", *(["polyak_coef"] if net.update_type == "replace" else [])]
+        return {
+            *cls.unread_net_keys,
+            "shared",
+            "log_std_init",
+            *(["polyak_coef"] if net.update_type == "replace" else []),
+        }
 
     def make_target(self, net: nn.Module, optimizer: Optimizer) -> Target:
         """A copy of the net that `optimizer` trains, which follows it as the spec says. Keep it as an attribute."""
         self._targets.append(Target(net, optimizer.weights))
         return self._targets[-1]
+
+    def fit(self, q: Tensor, next_value: Tensor, batch: Batch) -> Batch:
+        """The "loss" of estimates [N], or [2, N], against their TD target. Also each one's "error", for priorities."""
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", self.hyper.gamma))
+        losses = self.value_loss(q, target.detach().expand_as(q))
+        if "weight" not in batch:
+            return {"loss": losses.mean(), "q": q.mean()}
+        error = (q - target).abs().reshape(-1, len(target)).mean(0)
+        return {"loss": (batch["weight"] * losses).mean(), "q": q.mean(), "error": error}
 
     def ready(self) -> bool:
         period = self.progress.transitions // self.settings.training_frequency
@@ -70,9 +107,20 @@ class OffPolicy(Learner):
         for _ in range(self.settings.training_iter):
             batch = self.sample()
             for _ in range(self.settings.training_batch_iter):
-                self.optimize(batch)
+                results = self.learn_from(batch)
+            if "error" in results:
+                self.memory.take_errors(results["error"])
 
-    def space_update(self, body_a: Any, frame: int) -> float | None:
+    def learn_from(self, batch: Columns) -> Columns:
+        return self.optimize(batch)
+
+    def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
+        if self.random_start and not greedy and self.progress.frame < self.settings.training_start_step:
+            act_randomly(state_a, rng)
+        else:
+            super().space_act(state_a, action_a, rng, greedy)
+
+    def space_update(self, body_a: DataSpace, frame: int) -> float | None:
         loss = super().space_update(body_a, frame)
         net = self.net_settings
         if passed := frame // net.update_frequency - self.periods["target"]:

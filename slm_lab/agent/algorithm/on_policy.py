@@ -1,9 +1,10 @@
 """The base of algorithms that learn from each rollout once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from slm_lab.agent.algorithm.learner import Learner, following
@@ -12,22 +13,21 @@ from slm_lab.compute.step import Batch
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError
 
+# Episodes vary in length and a compiled step has one shape, so their gradient is summed over pieces of this size.
+_PIECE = 256
+
 
 class OnPolicy(Learner):
-    """Its settings have a `horizon`: the length of a rollout."""
+    """Its settings have a `horizon`: the steps of each row in a rollout, or with OnPolicyReplay its episodes."""
+
+    unread_net_keys: tuple[str, ...] = ("update_type", "update_frequency", "polyak_coef")
 
     @classmethod
-    def check_settings(cls, algorithm: Any, memory: Any, net: Any) -> None:
-        if not MEMORIES.find(memory.name).on_policy:
-            raise SpecError(
-                f"{algorithm.name} is on-policy, and cannot learn from {memory.name}. Use OnPolicyBatchReplay.",
-                "memory",
-                "name",
-            )
-
-    @classmethod
-    def idle_net_keys(cls, net: Any) -> Iterable[str]:
-        return "update_type", "update_frequency", "polyak_coef"
+    def check_settings(cls, agent: Any) -> None:
+        super().check_settings(agent)
+        if not MEMORIES.find(agent.memory.name).on_policy:
+            problem = f"{agent.algorithm.name} is on-policy, and cannot learn from {agent.memory.name}"
+            raise SpecError(f"{problem}. Use {cls.defaults['memory']['name']}.", "memory", "name")
 
     def ready(self) -> bool:
         return self.memory.ready()
@@ -36,18 +36,75 @@ class OnPolicy(Learner):
         """The columns that nets read."""
         return {name: rollout[name] for name in following(rollout)}
 
-    def values(self, critic: Callable[[Batch], Tensor], rollout: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """The value of each state and of each next state. Only at a cut is the latter not simply the next row's."""
-        value, cut = self.infer(critic, self.percepts(rollout)), rollout["cut"]
-        next_value = np.roll(value, -1)
-        next_value[cut] = self.infer(critic, {name: column[cut] for name, column in following(rollout).items()})
-        return value, next_value
+    def training_columns(self, rollout: Columns, **columns: np.ndarray) -> Columns:
+        """The percepts and actions, with these columns. For recurrent nets, also where a sequence breaks."""
+        restart = {"restart": np.roll(rollout["cut"], 1)} if self.carriers else {}
+        return self.percepts(rollout) | {"action": rollout["action"]} | restart | columns
+
+    def after_cuts(
+        self, value: np.ndarray, estimate: Callable[[Batch], Tensor], rollout: Columns, **extra: np.ndarray
+    ) -> np.ndarray:
+        """The value of each next state. It is the next row's, but at a cut, where `estimate` gives it."""
+        cut, next_value = rollout["cut"], np.roll(value, -1)
+        next_value[cut] = self.infer(
+            estimate, {name: column[cut] for name, column in following(rollout).items()} | extra
+        )
+        return next_value
 
     def minibatches(self, columns: Columns, size: int) -> Iterator[Columns]:
-        """One pass in random order. A short last minibatch is filled up from the first, so all have one shape."""
-        count = len(columns["state"])
-        size = min(size, count)
-        order = np.resize(self.rng.permutation(count), -(-count // size) * size)
-        shuffled = {name: column.take(order, axis=0) for name, column in columns.items()}
-        for start in range(0, len(order), size):
-            yield {name: column[start : start + size] for name, column in shuffled.items()}
+        """One pass in random order, a sequence at a time. The last minibatch is filled up from the first."""
+        count, steps = len(columns["state"]), self._sequence_length()
+        sequences = -(-count // steps)
+        each = -(-size // steps) if self.memory.whole_episodes else min(-(-size // steps), sequences)
+        order = np.resize(self.rng.permutation(sequences), -(-sequences // each) * each)
+        if steps > 1:
+            order = (order[:, None] * steps + np.arange(steps)).ravel() % count
+        return _pieces(columns, order, each * steps)
+
+    def optimize_on_all(self, columns: Columns) -> None:
+        """One optimiser step on a whole rollout. `update` must scale each transition's loss by `batch["weight"]`."""
+        pieces = self.weighted_pieces(columns)
+        for piece in pieces:
+            self.optimize(piece, steps=int(not self.memory.whole_episodes))
+        if self.memory.whole_episodes:
+            self.optimize({}, self.apply_gradients)
+
+    def weighted_pieces(self, columns: Columns) -> Iterator[Columns]:
+        """A rollout in pieces of one shape, filled up with rows of no weight. The weights' mean is 1."""
+        count, steps = len(columns["state"]), self._sequence_length()
+        size = -(-(_PIECE if self.memory.whole_episodes else count) // steps) * steps
+        order = np.arange(-(-count // size) * size)
+        weight = (order < count) * (len(order) / count)
+        for index, piece in enumerate(_pieces(columns, order % count, size)):
+            yield piece | {"weight": weight[index * size : (index + 1) * size]}
+
+    def minimize(self, loss: Tensor) -> Batch:
+        """For `update` under `optimize_on_all`: step every optimiser, or with whole episodes only add up gradients."""
+        if not self.memory.whole_episodes:
+            return self.step_optimizers(loss)
+        for optimizer in self.optimizers:
+            optimizer.accumulate(loss)
+        return {}
+
+    def step_optimizers(self, loss: Tensor) -> Batch:
+        return _joint_norm([optimizer.minimize(loss, retain_graph=True) for optimizer in self.optimizers])
+
+    def apply_gradients(self, batch: Batch) -> Batch:
+        return _joint_norm([optimizer.apply_accumulated() for optimizer in self.optimizers])
+
+    def _sequence_length(self) -> int:
+        lengths = {net.settings.seq_len for net in self.carriers}
+        return int(np.lcm.reduce([1, *lengths]))
+
+
+def _joint_norm(norms: list[Tensor]) -> Batch:
+    return {"grad_norm": norms[0] if len(norms) == 1 else torch.stack(norms).norm()}
+
+
+def _pieces(columns: Columns, order: np.ndarray, size: int) -> Iterator[Columns]:
+    """Small rows are gathered for many pieces at once, and large ones piece by piece."""
+    stride = size * max(2**20 // (size * columns["state"][0].nbytes), 1)
+    for first in range(0, len(order), stride):
+        gathered = {name: column.take(order[first : first + stride], axis=0) for name, column in columns.items()}
+        for start in range(0, len(gathered["state"]), size):
+            yield {name: column[start : start + size] for name, column in gathered.items()}

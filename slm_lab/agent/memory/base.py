@@ -2,16 +2,17 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import psutil
 
 from slm_lab.agent.context import Context
+from slm_lab.agent.schedules import ScheduledSettings
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.registry import Registry
-from slm_lab.spec.settings import Settings
 
 
-class MemorySettings(Settings):
+class MemorySettings(ScheduledSettings):
     name: str
     """A built-in memory, or `package.module:Class`."""
 
@@ -21,6 +22,7 @@ class Memory:
 
     Settings: ClassVar[type[MemorySettings]] = MemorySettings
     on_policy: ClassVar[bool] = False  # whether it gives each transition once, in order
+    whole_episodes: ClassVar[bool] = False
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings, self.context = settings, context
@@ -31,6 +33,9 @@ class Memory:
     def sample(self) -> Columns:
         """A batch to learn from."""
         raise NotImplementedError
+
+    def take_errors(self, errors: np.ndarray) -> None:
+        """The TD errors of the last batch. They are given only if it had a `weight` column."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -51,6 +56,8 @@ MEMORIES = Registry(
     Memory,
     {
         "OnPolicyBatchReplay": "slm_lab.agent.memory.on_policy:OnPolicyBatchReplay",
+        "OnPolicyReplay": "slm_lab.agent.memory.on_policy:OnPolicyReplay",
+        "PrioritizedReplay": "slm_lab.agent.memory.prioritized:PrioritizedReplay",
         "Replay": "slm_lab.agent.memory.replay:Replay",
     },
 )

@@ -58,3 +58,29 @@ class OnPolicyBatchReplay(Memory):
         for name, column in self.columns.items():
             grown[name][: self.size] = column[: self.size]
         self.columns, self._capacity = grown, capacity
+
+
+class OnPolicyReplay(OnPolicyBatchReplay):
+    """Gives whole episodes, once `horizon` of them have ended. Other rows' open episodes wait for their end."""
+
+    whole_episodes = True
+    saved = (*OnPolicyBatchReplay.saved, "episodes")  # type: ignore[assignment]
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__(settings, context)
+        self.episodes = 0
+
+    def ready(self) -> bool:
+        return self.episodes >= self.horizon
+
+    def add(self, transitions: Columns) -> None:
+        super().add(transitions)
+        self.episodes += int(np.count_nonzero(transitions["terminated"] | transitions["truncated"]))
+
+    def sample(self) -> Columns:
+        row = self.columns["row"][: self.size]
+        ends = np.flatnonzero((self.columns["terminated"] | self.columns["truncated"])[: self.size])
+        last_end = np.full(self.context.rows, -1)
+        np.maximum.at(last_end, row[ends], ends)
+        self.episodes = 0
+        return self._take(np.arange(self.size) <= last_end[row])

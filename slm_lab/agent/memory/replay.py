@@ -1,15 +1,18 @@
 """Experience replay."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from pydantic import model_validator
 
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import Memory, MemorySettings, require_room
+from slm_lab.agent.memory.frames import FrameRing
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count
+
+# From this many bytes on, a state is worth the walk that puts it together from single frames.
+_LARGE_STATE = 2048
 
 
 class ReplaySettings(MemorySettings):
@@ -20,27 +23,32 @@ class ReplaySettings(MemorySettings):
     use_cer: bool = False
     """Combined experience replay: the newest transition is in every batch."""
 
-    @model_validator(mode="after")
-    def _holds_a_batch(self) -> Self:
-        if self.batch_size > self.max_size:
-            raise SpecError(f"{self.max_size} is less than batch_size, {self.batch_size}", "max_size")
-        return self
-
 
 class Replay(Memory):
-    """A ring of transitions, sampled uniformly with replacement."""
+    """A ring of transitions, sampled uniformly with replacement.
+
+    With the algorithm's `num_step_returns` above 1, a sample spans up to that many steps of one episode, and has a
+    `discount` column for the value at its end.
+    """
 
     Settings = ReplaySettings
 
     def __init__(self, settings: ReplaySettings, context: Context) -> None:
         super().__init__(settings, context)
-        if settings.max_size < context.rows:
-            raise SpecError(f"{settings.max_size} is less than one tick's {context.rows} transitions", "max_size")
+        if settings.max_size < (least := max(context.rows, settings.batch_size)):
+            raise SpecError(f"{settings.max_size} cannot hold one batch, or one tick: that takes {least}", "max_size")
         self.capacity = min(settings.max_size, context.max_frame + context.rows)
-        require_room(self.capacity, context, "max_size")
+        state, frames = context.groups[0].rows.state[0], context.states.frames
+        large = state.nbytes >= _LARGE_STATE
+        require_room(self.capacity, context, "max_size", state_share=1 / frames if large else 2)
         self.rng = context.rng("replay")
         self.columns: Columns = {}
         self.added = 0
+        self.frames = FrameRing(self.capacity, state, frames) if large else None
+        self._steps: int = getattr(context.agent.algorithm, "num_step_returns", None) or 1
+        self._linked = large or self._steps > 1
+        self.successor = np.full(self.capacity if self._linked else 0, -1, np.int32)  # in the same episode, or -1
+        self.open = np.full(context.rows, -1)  # the number of each row's last transition, if its episode goes on
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -49,28 +57,83 @@ class Replay(Memory):
         if not self.columns:
             self._allocate(transitions)
         start, count = self.added % self.capacity, len(transitions["row"])
-        fits = start + count <= self.capacity
-        slots = slice(start, start + count) if fits else np.arange(start, start + count) % self.capacity
+        slots: Any = slice(start, start + count)
+        if self._linked or slots.stop > self.capacity:
+            slots = np.arange(start, start + count) % self.capacity
+        if self._linked:
+            self._link(slots, transitions)
         for name, column in self.columns.items():
             column[slots] = transitions[name]
         self.added += count
 
     def sample(self) -> Columns:
-        slots = (self.rng.random(self.settings.batch_size) * len(self)).astype(np.intp)
+        slots = self.draw()
         if self.settings.use_cer:
             slots[-1] = (self.added - 1) % self.capacity
-        return {name: column.take(slots, axis=0) for name, column in self.columns.items()}
+        return self.read(slots)
+
+    def draw(self) -> np.ndarray:
+        return (self.rng.random(self.settings.batch_size) * len(self)).astype(np.intp)
+
+    def read(self, slots: np.ndarray) -> Columns:
+        batch = {name: column.take(slots, axis=0) for name, column in self.columns.items()}
+        last = self._extend(batch, slots) if self._steps > 1 else slots
+        return batch | self.frames.read(slots, last) if self.frames else batch
 
     def get_state(self) -> dict[str, Any]:
         filled = {name: column[: len(self)] for name, column in self.columns.items()}
-        return {"columns": filled, "added": self.added, "rng": self.rng}
+        state = {"columns": filled, "successor": self.successor[: len(self)], "open": self.open}
+        if self.frames:
+            heads = {str(slot): head for slot, head in self.frames.heads.items()}
+            state |= {
+                "frames": self.frames.frames[: len(self)],
+                "previous": self.frames.previous[: len(self)],
+                "heads": heads,
+            }
+        return state | {"added": self.added, "rng": self.rng}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._allocate(state["columns"])
-        for name, filled in state["columns"].items():
-            self.columns[name][: len(filled)] = filled
         self.added, self.rng.bit_generator.state = state["added"], state["rng"]
+        arrays = {name: value for name, value in self.get_state().items() if isinstance(value, np.ndarray)}
+        for name, array in arrays.items():
+            array[...] = state[name]
+        for name, filled in state["columns"].items():
+            self.columns[name][: len(self)] = filled
+        if self.frames:
+            self.frames.heads = {int(slot): head for slot, head in state["heads"].items()}
 
     def _allocate(self, example: Columns) -> None:
         """The system commits these pages only as they are written."""
-        self.columns = {name: np.zeros((self.capacity, *new.shape[1:]), new.dtype) for name, new in example.items()}
+        kept = {name: new for name, new in example.items() if not (self.frames and name in ("state", "next_state"))}
+        self.columns = {name: np.zeros((self.capacity, *new.shape[1:]), new.dtype) for name, new in kept.items()}
+
+    def _link(self, slots: np.ndarray, transitions: Columns) -> None:
+        row, count = transitions["row"], len(slots)
+        before = self.open[row]
+        previous = np.where(before >= max(self.added + count - self.capacity, 0), before % self.capacity, -1)
+        if self.frames:
+            orphans = self.successor[slots]
+            self.frames.add(slots, previous, orphans[orphans >= 0], transitions["state"], transitions["next_state"])
+        self.successor[slots] = -1
+        linked = previous >= 0
+        self.successor[previous[linked]] = slots[linked]
+        self.open[row] = np.where(
+            transitions["terminated"] | transitions["truncated"], -1, self.added + np.arange(count)
+        )
+
+    def _extend(self, batch: Columns, slots: np.ndarray) -> np.ndarray:
+        """Stretch each transition over the steps that follow it, and return the slots at which they end."""
+        gamma, last = self.context.agent.algorithm.gamma, slots
+        discount = np.full(len(slots), gamma)
+        for _ in range(self._steps - 1):
+            successor = self.successor[last]
+            goes_on = successor >= 0
+            last = np.where(goes_on, successor, last)
+            batch["reward"] += goes_on * discount * self.columns["reward"][last]
+            discount[goes_on] *= gamma
+        for name, column in self.columns.items():
+            if name.startswith("next_") or name in ("terminated", "truncated"):
+                batch[name] = column.take(last, axis=0)
+        batch["discount"] = discount
+        return last

@@ -3,32 +3,37 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from slm_lab.agent.losses import LossSettings
-from slm_lab.agent.schedules import LRSchedulerSpec
+from slm_lab.agent.schedules import LRSchedulerSpec, ScheduledSettings
 from slm_lab.compute.optimizers import OptimSpec
 from slm_lab.compute.step import Batch
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError, show, suggest
 from slm_lab.spec.registry import Registry
-from slm_lab.spec.settings import Count, Fraction, Positive, Real, Settings, either
+from slm_lab.spec.settings import Count, Fraction, Positive, Real, either
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     kind.__name__.lower(): kind
     for kind in (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.LeakyReLU, nn.Softplus)
 }
+Widths = Annotated[list[Annotated[Count, Field(le=32_768)]], Field(max_length=100)]
 Init = Literal["orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"]
 
 
-class NetSettings(Settings):
+class NetSettings(ScheduledSettings):
     type: str
     """A built-in net, or `package.module:Class`."""
     hid_layers_activation: str = "relu"
     """relu, tanh, sigmoid, elu, selu, gelu, silu, mish, leakyrelu or softplus."""
     init_fn: Init | None = None
     """How weights start, with biases at 0. null keeps torch's own way."""
+    actor_init_std: Positive = 0.01
+    """With `init_fn`, the gain of a policy's last layer."""
+    critic_init_std: Positive = 1.0
+    """With `init_fn`, the gain of a value's last layer."""
     shared: bool = False
     """Whether actor and critic share their hidden layers."""
     log_std_init: Real = 0.0
@@ -43,14 +48,18 @@ class NetSettings(Settings):
     """The largest norm of the gradient."""
     update_type: Literal["replace", "polyak"] = "replace"
     """How a target net follows the online net."""
-    update_frequency: Count = 1
-    """Frames between updates of a target net."""
+    update_frequency: Count = 500
+    """Frames between updates of a target net. With `polyak`, 1 by default."""
     polyak_coef: Fraction = 0.005
     """The online net's weight in a polyak update."""
     gpu: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"
     """Nets run on the CPU. `true` says so in a notice."""
-    precision: Literal["auto", "float32"] = "auto"
-    """The precision of the arithmetic. `auto` is float32."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """That of convolutions and large hidden layers. Weights, heads and losses are always float32."""
+
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        return {"update_frequency": 1, **block} if block.get("update_type") == "polyak" else block
 
     @field_validator("hid_layers_activation")
     @classmethod
@@ -63,23 +72,41 @@ class NetSettings(Settings):
     def activation(self) -> nn.Module:
         return ACTIVATIONS[self.hid_layers_activation]()
 
-    def useful_threads(self) -> int:
-        """How many threads its matrix products can keep busy."""
-        return 1
+    def multiplications(self) -> int:
+        """Roughly how many one row takes, leaving out the first and last layers."""
+        return 0
+
+
+class LayerSettings(NetSettings):
+    batch_norm: bool = False
+    """Batch renormalisation of the input, and after each activation."""
+    layer_norm: bool = False
+    """Layer normalisation before each dense layer's activation."""
 
 
 class Net(nn.Module):
     """Turns `batch["state"]`, float32 of shape [N, states.width], into features of shape [N, self.width]."""
 
     Settings: ClassVar[type[NetSettings]] = NetSettings
+    dueling: ClassVar[bool] = False  # whether a Q head on it is a dueling one
     width: int
+    carry_size = 0  # of the state that it keeps from step to step, under `carry_key`
+    carry_key = ""
 
     def __init__(self, settings: Any, states: StateCodec) -> None:
         super().__init__()
         self.settings = settings
+        self._layout = states.frames, states.frame_width, states.appended
 
     def forward(self, batch: Batch) -> Tensor:
         raise NotImplementedError
+
+    def split(self, state: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A state's frames, with shape [N, frames, frame_width], and the features appended to them, if any."""
+        frames, width, appended = self._layout
+        if not appended:
+            return state.view(-1, frames, width), None
+        return state[:, :-appended].unflatten(1, (frames, width)), state[:, -appended:]
 
     def head(self, outputs: int, gain: float = 1.0) -> nn.Module:
         """A last layer for these features."""
@@ -95,4 +122,15 @@ class Net(nn.Module):
         return layer
 
 
-NETS = Registry("net", Net, {"MLPNet": "slm_lab.agent.net.mlp:MLPNet"}, key="type")
+NETS = Registry(
+    "net",
+    Net,
+    {
+        "ConvNet": "slm_lab.agent.net.conv:ConvNet",
+        "DuelingConvNet": "slm_lab.agent.net.conv:DuelingConvNet",
+        "DuelingMLPNet": "slm_lab.agent.net.mlp:DuelingMLPNet",
+        "MLPNet": "slm_lab.agent.net.mlp:MLPNet",
+        "RecurrentNet": "slm_lab.agent.net.recurrent:RecurrentNet",
+    },
+    key="type",
+)

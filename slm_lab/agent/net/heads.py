@@ -1,5 +1,7 @@
 """Nets with a head on: policies, values and Q-values."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -9,47 +11,62 @@ from slm_lab.compute.step import Batch
 from slm_lab.space.actions import ActionCodec
 
 
-class PolicyHead(nn.Module):
-    """From features to a distribution over any action space. Deviations are learned, and the same in every state."""
+class PolicyNet(nn.Module):
+    """A distribution over any action space. Deviations are learned, and the same in every state."""
 
     def __init__(self, net: Net, actions: ActionCodec) -> None:
         super().__init__()
-        self.branches = actions.branches
+        self.net, self.branches = net, actions.branches
         self.outputs = sum(actions.branches) + actions.continuous
-        self.layer = net.head(self.outputs, gain=0.01)
+        self.head = net.head(self.outputs, net.settings.actor_init_std)
         log_std = torch.full((actions.continuous,), float(net.settings.log_std_init))
         self.log_std = nn.Parameter(log_std) if actions.continuous else None
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        return action_distribution(self.layer(features), self.branches, self.log_std, mask)
+    def forward(self, batch: Batch, features: Tensor | None = None) -> Distribution:
+        outputs = self.head(self.net(batch) if features is None else features)
+        return action_distribution(outputs, self.branches, self.log_std, batch.get("mask"))
 
 
-class ActorCriticNet(nn.Module):
-    """A policy and a state value, each on a net of its own, or both on the actor's."""
+class ValueNet(nn.Module):
+    """The value of a state, with shape [N]."""
 
-    def __init__(self, actor: Net, critic: Net | None, actions: ActionCodec) -> None:
+    def __init__(self, net: Net) -> None:
         super().__init__()
-        self.actor, self.critic = actor, critic
-        self.policy_head, self.value_head = PolicyHead(actor, actions), (critic or actor).head(1)
+        self.net, self.head = net, net.head(1, net.settings.critic_init_std)
 
-    def policy(self, batch: Batch) -> Distribution:
-        return self.policy_head(self.actor(batch), batch.get("mask"))
-
-    def value(self, batch: Batch) -> Tensor:
-        return self.value_head((self.critic or self.actor)(batch)).squeeze(1)
-
-    def forward(self, batch: Batch) -> tuple[Distribution, Tensor]:
-        features = self.actor(batch)
-        value = self.value_head(self.critic(batch) if self.critic else features).squeeze(1)
-        return self.policy_head(features, batch.get("mask")), value
+    def forward(self, batch: Batch, features: Tensor | None = None) -> Tensor:
+        return self.head(self.net(batch) if features is None else features).squeeze(1)
 
 
 class QNet(nn.Module):
-    """The value of each discrete action, with shape [N, choices]."""
+    """The value of each discrete action, with shape [N, choices].
+
+    A dueling net gives it as a state's value plus a centred advantage (Wang et al. 2016, arXiv:1511.06581).
+    """
 
     def __init__(self, net: Net, choices: int) -> None:
         super().__init__()
-        self.net, self.head = net, net.head(choices)
+        self.net, self.head = net, net.head(choices + net.dueling, net.settings.critic_init_std)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.head(self.net(batch))
+        outputs = self.head(self.net(batch))
+        return outputs[:, :1] + outputs[:, 1:] - outputs[:, 1:].mean(1, keepdim=True) if self.net.dueling else outputs
+
+
+class TwinCritics(nn.Module):
+    """Two estimates of Q. Given continuous actions they have shape [2, N]; for discrete ones, [2, N, choices]."""
+
+    def __init__(self, make_net: Callable[[int], Net], actions: ActionCodec) -> None:
+        """`make_net(k)` makes a net whose states have k more features appended."""
+        super().__init__()
+        self.critics = nn.ModuleList(
+            ValueNet(make_net(actions.continuous)) if actions.continuous else QNet(make_net(0), actions.branches[0])
+            for _ in range(2)
+        )
+
+    def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
+        batch = {"state": state if action is None else torch.cat([state, action], 1)}
+        return torch.stack([critic(batch) for critic in self.critics])
+
+    def first(self, state: Tensor, action: Tensor) -> Tensor:
+        return self.critics[0]({"state": torch.cat([state, action], 1)})

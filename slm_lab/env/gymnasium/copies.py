@@ -9,7 +9,7 @@ from slm_lab.env.gymnasium.factory import Factory
 from slm_lab.env.gymnasium.info import InfoReader
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
-from slm_lab.space.rows import Allocator, Extras, Rows
+from slm_lab.space.rows import ORDINARY, Allocator, Extras, Rows
 from slm_lab.space.seeds import derive_seed
 
 
@@ -47,7 +47,7 @@ class Copies:
 
     def reset(self, seed: int) -> None:
         self._playing = list(enumerate(self.envs))
-        self.rows.flags[:] = True, False, False
+        self.rows.flags[:] = ORDINARY
         self.rows.info[:] = np.nan
         for row in range(len(self.envs)):
             try:

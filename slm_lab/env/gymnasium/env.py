@@ -53,7 +53,9 @@ class GymnasiumEnv(Env):
             slots = [b for _, _, b in own]
             rows = self._stepper.rows[start : start + len(slots) * purpose.copies]
             spaces = self._plan.states, self._plan.actions
-            self.groups.append(Group(a, e, slots, rows, *spaces, settings.name, self.clock, settings.info_keys))
+            self.groups.append(
+                Group(a, e, slots, rows, *spaces, settings.name, self.clock, settings.info_keys, settings.frames)
+            )
             start += len(rows)
 
     def space_reset(self, seed: int) -> DataSpace:
@@ -98,11 +100,14 @@ class GymnasiumEnv(Env):
             if factory.wrappers:
                 raise SpecError("wrappers go around single copies, and a vector entry point has none", "wrappers")
             return factory.only_vector or not self.purpose.render_mode
-        plain = stepping == "auto" and not (factory.wrappers or factory.kwargs or self.purpose.render_mode)
-        return plain and count >= _TRUSTED_VECTORS.get(str(factory.vector_entry), np.inf)
+        if stepping != "auto" or factory.wrappers or self.purpose.render_mode:
+            return False
+        return bool(factory.atari) or (
+            not factory.kwargs and count >= _TRUSTED_VECTORS.get(str(factory.vector_entry), np.inf)
+        )
 
     def _as_vector(self, factory: Factory, count: int) -> Vector:
-        env = factory.vector(count)
+        env = factory.vector(count, self.purpose.processes)
         info = row_info(env.reset(seed=0)[1], 0)
         self._draw_up(factory, count, env.single_observation_space, env.single_action_space, info)
         self.stepping = "through its vector entry point"
@@ -133,7 +138,8 @@ class GymnasiumEnv(Env):
                 raise SpecError(
                     f'its info["action_mask"] has {size} entries, but {actions} has {sum(codec.branches)} choices'
                 )
-        reader = InfoReader(self.settings.info_keys, codec.branches, masked)
+        lives = bool(factory.atari) and self.settings.life_loss_info and not self.purpose.evaluation
+        reader = InfoReader(self.settings.info_keys, codec.branches, masked, lives)
         self._plan = Blueprint(factory, states, codec, reader, count, self.purpose.evaluation)
 
     def _suits_workers(self, probe: gymnasium.Env, count: int) -> bool:

@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.spec.errors import SpecError, show, suggest, under
@@ -24,8 +25,8 @@ class Factory:
 
     def __init__(self, settings: GymnasiumSettings) -> None:
         self.name, self.kwargs, self.max_t = settings.name, settings.kwargs, settings.max_t
-        with under("name"):
-            self.source = find_env(settings.name)
+        self.source = find_env(settings.name)
+        self.atari: dict[str, Any] | None = None  # the arguments of preprocessed Atari
         single: Any
         self.vector_entry: Any
         if isinstance(self.source, EnvSpec):
@@ -34,6 +35,12 @@ class Factory:
             single, self.vector_entry = None, self.source
         else:
             single, self.vector_entry = self.source, None
+        if atari.is_atari(self.source):
+            self.vector_entry = None  # the id's own would preprocess, and clip the scores
+        if isinstance(self.source, EnvSpec) and settings.is_standard_atari():
+            with under("kwargs"):
+                self.atari = atari.arguments(self.source, self.kwargs, self.max_t)
+            single = self.vector_entry = "ale_py.vector_env:AtariVectorEnv"
         self.only_vector = single is None
         self._entry: Any = single or self.vector_entry
         with self._naming_the_extra():
@@ -45,7 +52,9 @@ class Factory:
             if not (isinstance(self.source, EnvSpec) and key in _FOR_MAKE)
         }
         with under("kwargs"):
-            _check_arguments(self.name, constructor, registered | own | ({"num_envs": 1} if self.only_vector else {}))
+            _check_arguments(
+                self.name, constructor, registered | own | ({"num_envs": 1} if self._entry is self.vector_entry else {})
+            )
         self.wrappers = []
         for index, wrapper in enumerate(settings.wrappers):
             with under("wrappers", index):
@@ -54,7 +63,11 @@ class Factory:
 
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
         kwargs: Any = copy.deepcopy(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
-        if isinstance(self.source, EnvSpec):
+        env: gymnasium.Env
+        if self.atari:
+            env = atari.SingleAtari(self.atari)
+            env = gymnasium.wrappers.HumanRendering(env) if render_mode == "human" else env
+        elif isinstance(self.source, EnvSpec):
             unlimited = {"max_episode_steps": -1} if self.max_t else {}
             with self._naming_the_extra():
                 env = gymnasium.make(self.source, **({"disable_env_checker": True} | kwargs | unlimited))
@@ -66,7 +79,9 @@ class Factory:
             env = wrapper(env, **copy.deepcopy(arguments))
         return gymnasium.wrappers.TimeLimit(env, self.max_t) if self.max_t else env
 
-    def vector(self, count: int) -> VectorEnv:
+    def vector(self, count: int, threads: int) -> VectorEnv:
+        if self.atari:
+            return atari.vector(count, threads, self.atari)
         kwargs: Any = copy.deepcopy(self.kwargs) | ({"max_episode_steps": self.max_t} if self.max_t else {})
         if isinstance(self.source, EnvSpec):
             return gymnasium.make_vec(self.source, count, "vector_entry_point", **kwargs)

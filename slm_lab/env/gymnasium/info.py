@@ -1,4 +1,4 @@
-"""What the lab reads from an `info` dict: action masks, and the numbers named in `info_keys`."""
+"""What the lab reads from an `info` dict: action masks, Atari's lives, and the numbers named in `info_keys`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,14 +20,17 @@ def flat_mask(mask: Any) -> np.ndarray:
 class InfoReader:
     """Copies from `info` into rows."""
 
-    def __init__(self, keys: Sequence[str], branches: Sequence[int], masked: bool) -> None:
-        self.keys, self.masked = list(keys), masked
-        self.needed = masked or bool(keys)
+    def __init__(self, keys: Sequence[str], branches: Sequence[int], masked: bool, lives: bool) -> None:
+        self.keys, self.masked, self.lives = list(keys), masked, lives
+        self.needed = masked or lives or bool(keys)
         self._starts = np.cumsum([0, *branches[:-1]])
 
     def read(self, info: Mapping[str, Any], rows: Rows, row: int) -> None:
         """Take the info of a reset, or of a step after which the episode goes on."""
         self._read_numbers(info, rows.info[row])
+        if self.lives:
+            lives = rows.arrays["lives"]
+            rows.life_lost[row], lives[row] = info["lives"] < lives[row], info["lives"]
         if self.masked:
             self._read_mask(info, rows.percept["mask"][row], ended=False)
 
@@ -35,6 +38,7 @@ class InfoReader:
         """Take the info of an episode's last step."""
         self._read_numbers(info, rows.info[row])
         rows.final_info[row], rows.info[row] = rows.info[row], np.nan
+        rows.arrays["lives"][row] = 0
         if self.masked:
             self._read_mask(info, rows.final["mask"][row], ended=True)
 

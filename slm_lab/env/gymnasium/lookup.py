@@ -1,6 +1,7 @@
 """From an environment's name to what builds it."""
 
-import json
+import contextlib
+import importlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +9,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from slm_lab.env.gymnasium.atari import looks_like_atari
 from slm_lab.spec.errors import SpecError, nearest, show
 from slm_lab.spec.registry import import_object, import_user_module
-
-_VERSION = re.compile(r"-v(\d+)$")
 
 
 def find_env(name: str) -> EnvSpec | Callable[..., Any]:
@@ -24,12 +24,39 @@ def find_env(name: str) -> EnvSpec | Callable[..., Any]:
             if not callable(maker):
                 raise SpecError(f"{name} is neither a class nor a function")
             return maker
-    if key in gymnasium.registry:
+    if key not in gymnasium.registry and not _register_atari() and looks_like_atari(key):
+        raise SpecError(f'{key} needs an extra: pip install ".[atari]"')
+    if key in gymnasium.registry and not _is_tombstone(gymnasium.registry[key]):
         return gymnasium.registry[key]
-    versions = [known for known in gymnasium.registry if _VERSION.sub("", known) == _VERSION.sub("", key)]
-    if versions:
-        latest = name.removesuffix(key) + max(versions, key=lambda known: gymnasium.registry[known].version or 0)
-        raise SpecError(f"Gymnasium has no {show(key)}. Use its current version, with --set env.name={latest}")
-    meant = nearest(key, gymnasium.registry)
-    advice = f"Did you mean {json.dumps(meant)}?" if meant else "For your own, write module:id or module:Class."
+    if successor := _successor(key):
+        fix = f"--set env.name={name.removesuffix(key)}{successor}"
+        raise SpecError(f"Gymnasium no longer has {show(key)}, or never had. Use {fix}")
+    meant = nearest(key, gymnasium.registry, cutoff=0.7)
+    advice = f"Did you mean {show(meant)}?" if meant else "For your own, write module:id or module:Class."
     raise SpecError(f"unknown environment {show(name)}. {advice}")
+
+
+def _register_atari() -> bool:
+    with contextlib.suppress(ImportError):
+        ale = importlib.import_module("ale_py").ALEInterface
+        ale.setLoggerMode(importlib.import_module("ale_py").LoggerMode.Error)
+        return True
+    return False
+
+
+def _is_tombstone(spec: EnvSpec) -> bool:
+    """Gymnasium keeps some retired ids, with an entry point that only raises."""
+    return getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
+
+
+def _successor(key: str) -> str | None:
+    """The current id of the same task."""
+
+    def task(known: str) -> str:
+        return re.sub(r"-v\d+$", "", known)
+
+    wanted = re.sub(r"^Roboschool|Flagrun(Harder)?$|(Py)?BulletEnv$", "", task(key)).replace(
+        "Deterministic", "NoFrameskip"
+    )
+    versions = [spec for known, spec in gymnasium.registry.items() if task(known) == wanted and not _is_tombstone(spec)]
+    return max(versions, key=lambda spec: spec.version or 0).id if versions else None

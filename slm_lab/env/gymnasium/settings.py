@@ -1,10 +1,13 @@
 """The spec keys of a Gymnasium environment."""
 
+import math
 from typing import Any, Literal
 
 import gymnasium
+import numpy as np
 
 from slm_lab.env.base import EnvSettings
+from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.spec.errors import SpecError, show, suggest, under
 from slm_lab.spec.registry import import_object
@@ -56,7 +59,34 @@ class GymnasiumSettings(EnvSettings):
     stepping: Literal["auto", "process", "workers", "vector"] = "auto"
     """Step the copies in this process, in workers too, or through the environment's vector entry point."""
 
-    def step_limit(self) -> int | None:
+    preprocess: Literal["standard", "none"] = "standard"
+    """For Atari. `standard` also sets the defaults of `frame_op_len` (4) and `reward_scale` ("sign")."""
+    life_loss_info: bool = True
+    """For Atari, in training: a lost life ends returns as a termination does, though the game goes on."""
+
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(block.get("name"), str):
+            return super().rewrite(block)
         with under("name"):
-            found = find_env(self.name)
-        return self.max_t or self.kwargs.get("max_episode_steps") or getattr(found, "max_episode_steps", None)
+            source = find_env(block["name"])
+        if not atari.is_atari(source) or block.get("preprocess", "standard") != "standard":
+            return super().rewrite(block)
+        if isinstance(size := block.pop("image_downsize", None), list) and len(size) == 2:  # SLM Lab 4's spelling
+            block["img_width"], block["img_height"] = size
+        return super().rewrite({"reward_scale": "sign", **block, "frame_op_len": block.get("frame_op_len") or 4})
+
+    def is_standard_atari(self) -> bool:
+        return self.preprocess == "standard" and atari.is_atari(find_env(self.name))
+
+    def step_limit(self) -> int | None:
+        source: Any = find_env(self.name)
+        if atari.is_atari(source):
+            with under("kwargs"):
+                given = (
+                    atari.arguments(source, self.kwargs, None)
+                    if self.is_standard_atari()
+                    else source.kwargs | self.kwargs
+                )
+            return self.max_t or math.ceil(given["max_num_frames_per_episode"] / np.min(given["frameskip"]))
+        return self.max_t or self.kwargs.get("max_episode_steps") or getattr(source, "max_episode_steps", None)

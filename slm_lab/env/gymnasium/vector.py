@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from slm_lab.env.gymnasium.copies import Blueprint
-from slm_lab.space.rows import Rows
+from slm_lab.space.rows import ORDINARY, Rows
 from slm_lab.spec.errors import SpecError
 
 _ALL = slice(None)
@@ -32,7 +32,7 @@ class Vector:
         self._resetting = 0  # how many rows will spend the next tick on a reset
 
     def reset(self, seed: int) -> None:
-        self.rows.flags[:] = True, False, False
+        self.rows.flags[:] = ORDINARY
         self._resetting = 0
         self.rows.info[:] = np.nan
         self._observe(*self.env.reset(seed=seed))

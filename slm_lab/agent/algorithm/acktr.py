@@ -1,0 +1,74 @@
+"""Actor-critic with a Kronecker-factored trust region (Wu et al. 2017, arXiv:1708.05144)."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from slm_lab.agent.algorithm.actor_critic import ActorCritic, ActorCriticSettings
+from slm_lab.agent.distributions import gaussian
+from slm_lab.compute.kfac import KFAC
+from slm_lab.compute.optimizers import SGD
+from slm_lab.compute.step import Batch
+from slm_lab.spec.errors import SpecError
+from slm_lab.spec.settings import Count, Fraction, Positive
+
+
+class ACKTRSettings(ActorCriticSettings):
+    kl_clip: Positive = 0.001
+    """The trust region: roughly the largest KL divergence of one step."""
+    damping: Positive = 0.01
+    """Added to the Fisher matrix's eigenvalues."""
+    stat_decay: Fraction = 0.99
+    """How much of the Fisher factors each update keeps."""
+    eigen_frequency: Count = 10
+    """Updates between eigendecompositions of the factors."""
+
+
+class ACKTR(ActorCritic):
+    """A2C's loss, descended along its natural gradient."""
+
+    Settings = ACKTRSettings
+    defaults: ClassVar[dict[str, Any]] = ActorCritic.defaults | {
+        "net": {
+            "hid_layers_activation": "tanh",
+            "init_fn": "orthogonal_",
+            "optim_spec": {"name": "SGD", "lr": 0.25, "momentum": 0.9},
+        }
+    }
+
+    @classmethod
+    def check_settings(cls, agent: Any) -> None:
+        super().check_settings(agent)
+        net, critic = agent.net, agent.critic_net or agent.net
+        if not isinstance(net.optim_spec, SGD) or critic.optim_spec != net.optim_spec:
+            raise SpecError(
+                "K-FAC steps both nets with one SGD, which takes lr, momentum and weight_decay", "net", "optim_spec"
+            )
+        for key in ("batch_norm", "layer_norm"):
+            if getattr(net, key, False) or getattr(critic, key, False):
+                raise SpecError("K-FAC has no factors for normalisation layers. Use ActorCritic.", "net", key)
+
+    def make_optimizers(self) -> None:
+        self.make_optimizer(self.actor, self.critic, kind=partial(KFAC, hyper=self.hyper))
+
+    def learn(self) -> None:
+        columns = self.next_columns()
+        piece = next(self.weighted_pieces(columns))
+        noise = self.rng.random((len(piece["state"]), self.noise_size + 1), np.float32)
+        self.optimize(piece | {"noise": noise}, self.measure, steps=0)
+        if self.updates % self.settings.eigen_frequency == 0:
+            self.optimizers[0].decompose()
+        self.optimize_on_all(columns)
+
+    def measure(self, batch: Batch) -> Batch:
+        """The Fisher matrix is that of fresh draws: actions from the policy, and values with unit Gaussian noise."""
+
+        def log_likelihood() -> Tensor:
+            policy, value = self.policy_and_value(batch)
+            drawn_value = (value + gaussian(batch["noise"][:, -1])).detach()
+            return policy.log_prob(policy.sample(batch["noise"][:, :-1]).detach()) - (drawn_value - value) ** 2 / 2
+
+        self.optimizers[0].measure(log_likelihood)
+        return {}

@@ -1,0 +1,131 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905).
+
+For discrete actions the expectations are exact sums (Christodoulou 2019, arXiv:1910.07207).
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slm_lab.agent.algorithm.learner import following
+from slm_lab.agent.algorithm.off_policy import DelayedSettings, OffPolicy
+from slm_lab.agent.context import Context
+from slm_lab.agent.distributions import only_legal, pick, squashed_gaussian
+from slm_lab.agent.net.heads import TwinCritics
+from slm_lab.compute.optimizers import Adam, Optimizer
+from slm_lab.compute.step import Batch
+from slm_lab.space.rows import Columns
+from slm_lab.spec.settings import NonNegative, Positive, Real
+
+
+class SACSettings(DelayedSettings):
+    target_entropy: Real | None = None
+    """What the temperature steers the entropy to. By default -1 for each continuous entry, or for discrete actions
+    half of the most that the legal ones allow."""
+    alpha_init: Positive = 1.0
+    """The starting temperature."""
+    alpha_lr: NonNegative | None = None
+    """The temperature's learning rate, by default the actor's. 0 holds it still."""
+    log_alpha_max: Real | None = None
+    """A cap on the logarithm of the temperature."""
+
+
+class SoftActorCritic(OffPolicy):
+    Settings: ClassVar[Any] = SACSettings
+    defaults: ClassVar[dict[str, Any]] = {
+        "memory": {"name": "Replay", "batch_size": 256},
+        "net": {"hid_layers": [256, 256], "optim_spec": {"name": "Adam", "lr": 3e-4}, "update_type": "polyak"},
+    }
+    has_critic = random_start = has_target = dense_bfloat16 = True
+
+    def __init__(self, settings: SACSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        actions = context.actions
+        self.discrete = len(actions.branches) == actions.width == 1
+        if not self.discrete and (actions.branches or not actions.bounded.all()):
+            raise context.misfit("a Discrete action space, or a Box with finite bounds", "PPO")
+        self.noise_size = actions.branches[0] if self.discrete else actions.continuous
+        net = self.make_net()
+        self.actor = nn.Sequential(net, net.head(self.noise_size * (2 - self.discrete), net.settings.actor_init_std))
+        self.critics = TwinCritics(partial(self.make_net, True), actions)
+        self.actor_optimizer = self.make_optimizer(self.actor)
+        self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
+        if self.has_target:
+            self.target = self.make_target(self.critics, self.critic_optimizer)
+        self.temperature = nn.ParameterList([torch.tensor([math.log(settings.alpha_init)])])
+        lr = self.net_settings.optim_spec.lr if settings.alpha_lr is None else settings.alpha_lr
+        self.temperature_optimizer = Optimizer([self.temperature], Adam(name="Adam", lr=lr), None)
+
+    @property
+    def log_alpha(self) -> Tensor:
+        return self.temperature[0][0]
+
+    def act(self, batch: Batch, noise: Tensor | None) -> Batch:
+        if not self.discrete:
+            return {"action": self.draw(batch, noise)[0]}
+        logits = only_legal(self.actor(batch), batch.get("mask"))
+        return {"action": logits.argmax(1) if noise is None else pick(logits, noise)}
+
+    def draw(self, batch: Batch, noise: Tensor | None) -> tuple[Any, Tensor]:
+        """A continuous action [N, d] and its log-density [N]; or None, and the log-probability of each choice."""
+        outputs = self.actor(batch)
+        if self.discrete:
+            return None, only_legal(outputs, batch.get("mask")).log_softmax(1)
+        mean, log_std = outputs.chunk(2, 1)
+        return squashed_gaussian(mean, log_std.clamp(-20, 2), noise)
+
+    def expected(self, values: Tensor, log_prob: Tensor) -> Tensor:
+        """The mean under the policy, with shape [N]: exact over discrete actions, or else the one draw."""
+        return (log_prob.exp() * values).sum(1) if self.discrete else values
+
+    def soft_value(self, twin_q: Tensor, log_prob: Tensor) -> Tensor:
+        return self.expected(torch.minimum(*twin_q) - self.log_alpha.detach().exp() * log_prob, log_prob)
+
+    def now_and_next(self, batch: Batch, action: Any, next_action: Any) -> tuple[Tensor, Tensor]:
+        """Both critics' Q at each state, and both target critics' at each next state."""
+        with torch.no_grad():
+            next_q = self.target(batch["next_state"], next_action)
+        return self.critics(batch["state"], action), next_q
+
+    def learn_from(self, batch: Columns) -> Columns:
+        noise = self.rng.random((2, len(batch["state"]), self.noise_size), np.float32)
+        update: Callable[[Batch], Batch] = (
+            self.update_critics if self.updates % self.settings.policy_delay else self.update
+        )
+        return self.optimize(batch | {"noise": noise}, update)
+
+    def update(self, batch: Batch) -> Batch:
+        return self.update_critics(batch) | self.update_actor(batch)
+
+    def update_critics(self, batch: Batch) -> Batch:
+        with torch.no_grad():
+            next_action, next_log_prob = self.draw(following(batch), batch["noise"][0])
+        q, next_q = self.now_and_next(batch, None if self.discrete else batch["action"], next_action)
+        if self.discrete:
+            q = q.gather(2, batch["action"].expand(2, -1, -1)).squeeze(2)
+        fit = self.fit(q, self.soft_value(next_q.detach(), next_log_prob), batch)
+        return fit | {"grad_norm": self.critic_optimizer.minimize(fit["loss"])}
+
+    def update_actor(self, batch: Batch) -> Batch:
+        action, log_prob = self.draw(batch, batch["noise"][1])
+        with self.evaluating(self.critics):
+            actor_loss = -self.soft_value(self.critics(batch["state"], action), log_prob).mean()
+        self.actor_optimizer.minimize(actor_loss)
+
+        entropy = -self.expected(log_prob, log_prob).mean().detach()
+        self.temperature_optimizer.minimize(self.log_alpha * (entropy - self.target_entropy(batch)))
+        if self.settings.log_alpha_max is not None:
+            self.temperature_optimizer.weights.flat.clamp_(max=self.hyper.log_alpha_max)
+        return {"actor_loss": actor_loss, "entropy": entropy, "alpha": self.temperature_optimizer.weights.flat[0].exp()}
+
+    def target_entropy(self, batch: Batch) -> Tensor | float:
+        if self.settings.target_entropy is not None:
+            return self.hyper.target_entropy
+        if not self.discrete:
+            return -self.noise_size
+        return 0.5 * (batch["mask"].sum(1).log().mean() if "mask" in batch else math.log(self.noise_size))

@@ -1,0 +1,71 @@
+"""SARSA with a net (Sutton and Barto 2018, Reinforcement Learning: An Introduction, section 10.1)."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from slm_lab.agent.algorithm.learner import LearnerSettings
+from slm_lab.agent.algorithm.on_policy import OnPolicy
+from slm_lab.agent.context import Context
+from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
+from slm_lab.agent.net.heads import QNet
+from slm_lab.agent.returns import generalized_advantage
+from slm_lab.compute.step import Batch
+from slm_lab.spec.settings import Count, Fraction
+
+
+class SARSASettings(ExplorationSettings, LearnerSettings):
+    training_frequency: Count = 16
+    """Steps of each copy of the environment in an update. With OnPolicyReplay, episodes in an update."""
+    lam: Fraction = 0.0
+    """0 gives one-step targets. Above that, they are lambda-returns over the rollout."""
+
+    @property
+    def horizon(self) -> int:
+        return self.training_frequency
+
+    def updates_per_frame(self, rows: int, episodic: bool) -> float | None:
+        return None if episodic else 1 / (self.horizon * rows)
+
+
+class SARSA(OnPolicy):
+    """The target is r + γ Q(s', a') for the a' that was taken. Where none was, at a cut, one is drawn."""
+
+    Settings = SARSASettings
+    defaults: ClassVar[dict[str, Any]] = {"memory": {"name": "OnPolicyBatchReplay"}, "net": {"clip_grad_val": 10.0}}
+    unread_net_keys = (*OnPolicy.unread_net_keys, "shared", "log_std_init", "actor_init_std")
+    takes_dueling = True
+
+    def __init__(self, settings: SARSASettings, context: Context) -> None:
+        super().__init__(settings, context)
+        choices = count_choices(context)
+        self.q = QNet(self.make_net(), choices)
+        self.make_optimizer(self.q)
+        self.value_loss = self.net_settings.loss_spec.build()
+        self.noise_size = 1 + choices
+
+    def act(self, batch: Batch, noise: Tensor | None) -> Batch:
+        action = choose(self.q(batch), batch.get("mask"), self.settings.action_policy, self.hyper.explore_var, noise)
+        return {"action": action}
+
+    def value_taken(self, batch: Batch) -> Tensor:
+        return self.q(batch).gather(1, batch["action"]).squeeze(1)
+
+    def value_drawn(self, batch: Batch) -> Tensor:
+        return self.value_taken(batch | {"action": self.act(batch, batch["noise"])["action"][:, None]})
+
+    def learn(self) -> None:
+        settings, rollout = self.settings, self.sample()
+        value = self.infer(self.value_taken, self.percepts(rollout) | {"action": rollout["action"]})
+        noise = self.rng.random((np.count_nonzero(rollout["cut"]), self.noise_size), np.float32)
+        next_value = self.after_cuts(value, self.value_drawn, rollout, noise=noise)
+        error = generalized_advantage(
+            rollout["reward"], value, next_value, rollout["terminated"], rollout["cut"], settings.gamma, settings.lam
+        )
+        self.optimize_on_all(self.training_columns(rollout, target=value + error))
+
+    def update(self, batch: Batch) -> Batch:
+        q, weight = self.value_taken(batch), batch["weight"]
+        loss = (weight * self.value_loss(q, batch["target"])).mean()
+        return {"loss": loss, "q": (weight * q).mean()} | self.minimize(loss)

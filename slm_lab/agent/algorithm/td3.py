@@ -1,0 +1,80 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018, arXiv:1802.09477)."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slm_lab.agent.algorithm.learner import following
+from slm_lab.agent.algorithm.off_policy import DelayedSettings, OffPolicy
+from slm_lab.agent.context import Context
+from slm_lab.agent.distributions import gaussian
+from slm_lab.agent.net.heads import TwinCritics
+from slm_lab.agent.schedules import Schedule
+from slm_lab.compute.step import Batch
+from slm_lab.space.rows import Columns
+from slm_lab.spec.settings import Count, NonNegative
+
+
+class TD3Settings(DelayedSettings):
+    policy_delay: Count = 2
+    """Updates of the critics for each update of the actor."""
+    explore_var_spec: Schedule = Schedule.constant(0.1)
+    """The deviation of the noise on actions, which run from -1 to 1."""
+    target_noise: NonNegative = 0.2
+    """The deviation of the noise on the target's action."""
+    target_noise_clip: NonNegative = 0.5
+    """The largest such noise."""
+
+
+class TD3(OffPolicy):
+    Settings = TD3Settings
+    defaults: ClassVar[dict[str, Any]] = {
+        "memory": {"name": "Replay", "batch_size": 256},
+        # The paper's 0.005 at every second update, spread over every frame.
+        "net": {"hid_layers": [256, 256], "update_type": "polyak", "polyak_coef": 0.0025},
+    }
+    has_critic = random_start = dense_bfloat16 = True
+
+    def __init__(self, settings: TD3Settings, context: Context) -> None:
+        super().__init__(settings, context)
+        actions = context.actions
+        if actions.branches or not actions.bounded.all():
+            raise context.misfit("a Box action space with finite bounds", "PPO")
+        self.noise_size = actions.continuous
+        net = self.make_net()
+        self.actor = nn.Sequential(net, net.head(actions.continuous, net.settings.actor_init_std), nn.Tanh())
+        self.critics = TwinCritics(partial(self.make_net, True), actions)
+        self.actor_optimizer = self.make_optimizer(self.actor)
+        self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
+        self.target_actor = self.make_target(self.actor, self.actor_optimizer)
+        self.target_critics = self.make_target(self.critics, self.critic_optimizer)
+
+    def act(self, batch: Batch, noise: Tensor | None) -> Batch:
+        action = self.actor(batch)
+        return {"action": action if noise is None else (action + self.hyper.explore_var * gaussian(noise)).clamp(-1, 1)}
+
+    def learn_from(self, batch: Columns) -> Columns:
+        noise = self.rng.random(batch["action"].shape, np.float32)
+        delayed = self.updates % self.settings.policy_delay
+        return self.optimize(batch | {"noise": noise}, self.update_critics if delayed else self.update)
+
+    def update_critics(self, batch: Batch) -> Batch:
+        hyper = self.hyper
+        with torch.no_grad():
+            jitter = (hyper.target_noise * gaussian(batch["noise"])).clamp(
+                -hyper.target_noise_clip, hyper.target_noise_clip
+            )
+            next_action = (self.target_actor(following(batch)) + jitter).clamp(-1, 1)
+            next_value = self.target_critics(batch["next_state"], next_action).amin(0)
+        fit = self.fit(self.critics(batch["state"], batch["action"]), next_value, batch)
+        return fit | {"grad_norm": self.critic_optimizer.minimize(fit["loss"])}
+
+    def update(self, batch: Batch) -> Batch:
+        fit = self.update_critics(batch)
+        with self.evaluating(self.critics):
+            actor_loss = -self.critics.first(batch["state"], self.actor(batch)).mean()
+        self.actor_optimizer.minimize(actor_loss)
+        return fit | {"actor_loss": actor_loss}

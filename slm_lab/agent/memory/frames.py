@@ -1,0 +1,51 @@
+"""Large states, with each frame stored once."""
+
+from typing import Any
+
+import numpy as np
+
+
+class FrameRing:
+    """The states of a replay's transitions. A slot keeps only the newest frame of its next state.
+
+    The other frames are found by walking back through the slots of the same episode. A slot with none before it, at
+    the start of an episode or because they were overwritten, keeps its whole state in `heads`.
+    """
+
+    def __init__(self, capacity: int, state: np.ndarray, frames: int) -> None:
+        """`state` is an example."""
+        self._shape, self._stacked = state.shape, frames
+        self.frames = np.zeros((capacity, state.size // frames), state.dtype)
+        self.previous = np.full(capacity, -1, np.int32)
+        self.heads: dict[int, np.ndarray] = {}
+
+    def add(self, slots: np.ndarray, previous: np.ndarray, orphans: np.ndarray, state: Any, next_state: Any) -> None:
+        """`previous` is the slot before each, or -1. `orphans` are about to lose the slot before them."""
+        for slot, window in zip(orphans.tolist(), self._windows(orphans), strict=True):
+            self.heads[slot] = window[:-1]
+        self.previous[orphans] = -1
+        for index, slot in enumerate(slots.tolist()):
+            self.heads.pop(slot, None)
+            if previous[index] < 0:
+                self.heads[slot] = state[index].reshape(self._stacked, -1).copy()
+        self.previous[slots] = previous
+        self.frames[slots] = next_state.reshape(len(slots), self._stacked, -1)[:, -1]
+
+    def read(self, first: np.ndarray, last: np.ndarray) -> dict[str, np.ndarray]:
+        """The states of the `first` slots, and the next states of the `last`."""
+        before = self._windows(first)
+        after = before if last is first else self._windows(last)
+        shape = (len(first), *self._shape)
+        return {"state": before[:, :-1].reshape(shape), "next_state": after[:, 1:].reshape(shape)}
+
+    def _windows(self, slots: np.ndarray) -> np.ndarray:
+        """For each slot, the frames of its state and then its own."""
+        chain = np.empty((len(slots), self._stacked + 1), np.intp)
+        chain[:, -1] = slots
+        for position in range(self._stacked, 0, -1):
+            chain[:, position - 1] = np.where(chain[:, position] < 0, -1, self.previous[chain[:, position]])
+        windows = self.frames.take(chain, axis=0)
+        for index in np.flatnonzero(chain[:, 0] < 0):
+            missing = np.count_nonzero(chain[index] < 0)
+            windows[index, :missing] = self.heads[chain[index, missing]][-missing:]
+        return windows

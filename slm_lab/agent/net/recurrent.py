@@ -1,0 +1,116 @@
+"""The recurrent net."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from slm_lab.agent.net.base import LayerSettings, Net, Widths
+from slm_lab.agent.net.conv import ConvLayers, ImageEncoder
+from slm_lab.agent.net.layers import dense_stack
+from slm_lab.compute.step import Batch
+from slm_lab.space.observations import StateCodec
+from slm_lab.spec.settings import Count
+
+SEQ_LEN = 8
+
+
+class RecurrentSettings(LayerSettings):
+    cell_type: Literal["GRU", "LSTM"] = "GRU"
+    """The recurrent cell."""
+    conv_hid_layers: ConvLayers = []
+    """Convolutions for images, before all else."""
+    fc_hid_layers: Widths = [64]
+    """The width of each dense layer before the cells."""
+    rnn_hidden_size: Annotated[Count, Field(le=32_768)] = 64
+    """The width of each cell."""
+    rnn_num_layers: Annotated[Count, Field(le=100)] = 1
+    """Cells, one above the other."""
+    seq_len: Annotated[Count, Field(le=1024)] = SEQ_LEN
+    """Steps that a gradient flows back through. Off-policy, it is also all that the net remembers."""
+
+    def multiplications(self) -> int:
+        return 10**7 if self.conv_hid_layers else 0
+
+
+class Cell(nn.Module):
+    """A GRU or an LSTM, by the equations of `torch.nn`. An LSTM's carry is its output, then its cell state."""
+
+    def __init__(self, net: Net, inputs: int, width: int, lstm: bool) -> None:
+        super().__init__()
+        self.lstm = lstm
+        self.from_input = net.initialized(nn.Linear(inputs, (3 + lstm) * width), gain=1.0)
+        self.from_output = net.initialized(nn.Linear(width, (3 + lstm) * width), gain=1.0)
+
+    def forward(self, inputs: Tensor, stored: Tensor, restart: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Outputs [N, T, width] and the last carry, from inputs [N, T, ·].
+
+        The carry starts as `stored[:, 0]`, and is set to `stored[:, t]` again wherever `restart[:, t]`.
+        """
+        carry, outputs = stored[:, 0], []
+        for t, given in enumerate(self.from_input(inputs).unbind(1)):
+            if t and restart is not None:
+                carry = torch.where(restart[:, t, None], stored[:, t], carry)
+            output, carry = self._lstm(given, carry) if self.lstm else self._gru(given, carry)
+            outputs.append(output)
+        return torch.stack(outputs, 1), carry
+
+    def _gru(self, given: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
+        (reset, keep, new), (own_reset, own_keep, own_new) = given.chunk(3, 1), self.from_output(carry).chunk(3, 1)
+        candidate = (new + (reset + own_reset).sigmoid() * own_new).tanh()
+        output = candidate + (keep + own_keep).sigmoid() * (carry - candidate)
+        return output, output
+
+    def _lstm(self, given: Tensor, carry: Tensor) -> tuple[Tensor, Tensor]:
+        output, cell = carry.chunk(2, 1)
+        write, keep, new, show = (given + self.from_output(output)).chunk(4, 1)
+        cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+        output = show.sigmoid() * cell.tanh()
+        return output, torch.cat([output, cell], 1)
+
+
+class RecurrentNet(Net):
+    """Dense layers, then recurrent cells.
+
+    On stacked frames it reads the stack, from a zero carry. Otherwise its carry lasts the whole episode: it reads
+    `batch[carry_key]` and leaves the new one in `batch["next_" + carry_key]`. A batch with a `restart` column is
+    sequences of `seq_len` steps, and any other is single steps.
+    """
+
+    Settings = RecurrentSettings
+
+    def __init__(self, settings: RecurrentSettings, states: StateCodec) -> None:
+        super().__init__(settings, states)
+        self.encoder = ImageEncoder(self, states, frames=1) if settings.conv_hid_layers else None
+        self.layers, inputs = dense_stack(
+            self, (self.encoder.width if self.encoder else states.frame_width) + states.appended, settings.fc_hid_layers
+        )
+        self.width = settings.rnn_hidden_size
+        widths = [inputs] + [self.width] * (settings.rnn_num_layers - 1)
+        self.cells = nn.ModuleList(Cell(self, own, self.width, settings.cell_type == "LSTM") for own in widths)
+        self._size = len(widths) * self.width * (1 + (settings.cell_type == "LSTM"))
+        self.carry_size = self._size if states.frames == 1 and not states.appended else 0
+
+    def forward(self, batch: Batch) -> Tensor:
+        frames, appended = self.split(batch["state"])
+        count, steps, restart = len(frames), frames.shape[1], None
+        features = self.encoder(frames.flatten(0, 1)[:, None]) if self.encoder else frames.flatten(0, 1)
+        if appended is not None:
+            features = torch.cat([features, appended[:, None].expand(-1, steps, -1).flatten(0, 1)], 1)
+        features = self.layers(features).float()
+        if not self.carry_size:
+            stored = features.new_zeros(count, 1, self._size)
+        else:
+            if "restart" in batch:
+                steps = self.settings.seq_len
+                restart = batch["restart"].view(-1, steps)
+            stored = batch[self.carry_key].view(-1, steps, self._size)
+        features, carries = features.unflatten(0, (-1, steps)), []
+        for cell, own in zip(self.cells, stored.chunk(len(self.cells), 2), strict=True):
+            features, carry = cell(features, own, restart)
+            carries.append(carry)
+        if not self.carry_size:
+            return features[:, -1]
+        batch[f"next_{self.carry_key}"] = torch.cat(carries, 1)
+        return features.flatten(0, 1)

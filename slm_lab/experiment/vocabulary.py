@@ -1,0 +1,143 @@
+"""SLM Lab 4 and 5 specs, put into the lab's own keys.
+
+Each of their keys that the lab's models lack is translated, refused by name, or dropped and listed as having no effect.
+"""
+
+import copy
+from typing import Any
+
+from slm_lab.agent.algorithm.base import ALGORITHMS
+from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.net.recurrent import SEQ_LEN
+from slm_lab.spec.errors import Key, SpecError, show, under
+
+_TOP_PLUMBING = ("search", "spec_params")
+_META_PLUMBING = (
+    *("distributed", "rigorous_eval", "train_mode", "max_trial", "num_cpus", "num_gpus"),
+    *("search", "search_resources", "search_scheduler", "resources"),
+)
+_LACKING = {
+    "SIL": "self-imitation learning. Use ActorCritic",
+    "PPOSIL": "self-imitation learning. Use PPO",
+    "HydraDQN": "nets with several heads. Use DQN, with an agent for each environment",
+    "OnPolicyCrossEntropy": "the cross-entropy method. Use OnPolicyReplay",
+    "TorchArcNet": "TorchArc. Use MLPNet or ConvNet, or your own net as module:Class",
+}
+# The critics of SoftActorCritic are built from the actor's kind of net.
+_PLAIN_NETS = {"QMLPNet": "MLPNet", "QConvNet": "ConvNet"}
+# The lab picks the distribution that fits the action space, which is what each of these asks for.
+_FITTING_PDTYPES = (
+    *("default", "Categorical", "Argmax", "GumbelSoftmax", "MultiCategorical", "Bernoulli"),
+    *("Normal", "MultivariateNormal"),
+)
+
+
+class Translation:
+    """`blocks` is the spec in the lab's keys, and `idle` the paths of the keys that were dropped."""
+
+    def __init__(self, blocks: dict[str, Any]) -> None:
+        self.blocks = copy.deepcopy(blocks)
+        self.idle: list[tuple[Key, ...]] = []
+        self._drop(self.blocks, (), *_TOP_PLUMBING)
+        if isinstance(meta := self.blocks.get("meta"), dict):
+            if meta.get("distributed"):
+                fix = "Use --set meta.distributed=false, and env.num_envs for more copies."
+                raise SpecError(f"the lab has no asynchronous training. {fix}", "meta", "distributed")
+            self._drop(meta, ("meta",), *_META_PLUMBING)
+        self._envs = [env for _, env in self._entries("env")]
+        for env in self._envs:
+            if "normalize_state" in env:
+                env.setdefault("normalize_obs", env.pop("normalize_state"))
+        for a, agent in self._entries("agent"):
+            with under("agent", a):
+                self._agent(agent, ("agent", a))
+
+    def _entries(self, key: str) -> list[tuple[int, dict[str, Any]]]:
+        given = self.blocks.get(key)
+        listed = given if isinstance(given, list) else [given]
+        return [(index, entry) for index, entry in enumerate(listed) if isinstance(entry, dict)]
+
+    def _drop(self, block: dict[str, Any], path: tuple[Key, ...], *keys: str) -> None:
+        for key in keys:
+            if key in block:
+                del block[key]
+                self.idle.append((*path, key))
+
+    def _agent(self, agent: dict[str, Any], path: tuple[Key, ...]) -> None:
+        parts = {key: part for key, part in agent.items() if isinstance(part, dict)}
+        for key, part in parts.items():
+            label = "type" if key.endswith("net") else "name"
+            if lacking := _LACKING.get(str(part.get(label))):
+                raise SpecError(f"the lab has no {part[label]}, and no {lacking}.", key, label)
+            if str(part.get(label)) in _PLAIN_NETS:
+                part[label] = _PLAIN_NETS[part[label]]
+        algorithm = parts.get("algorithm", {})
+        if str(algorithm.get("name")) not in ALGORITHMS.built_in:
+            return
+        kind = ALGORITHMS.find(algorithm["name"])
+        if "net" not in kind.defaults:
+            self._drop(agent, path, *(key for key in ("memory", "net") if agent.get(key)))
+            self._drop(algorithm, (*path, "algorithm"), "training_frequency", "gamma")
+        with under("algorithm"):
+            self._algorithm(algorithm, kind.Settings.model_fields, (*path, "algorithm"))
+        for key in ("net", "critic_net"):
+            if isinstance(agent.get(key), dict):
+                self._drop(agent[key], (*path, key), "normalize")  # bytes are always scaled
+        if isinstance(agent.get("net"), dict):
+            self._split_roles(agent, kind.has_critic, (*path, "net"))
+            self._window(agent["net"], parts.get("memory", {}).get("name", kind.defaults["memory"]["name"]))
+
+    def _algorithm(self, block: dict[str, Any], fields: Any, path: tuple[Key, ...]) -> None:
+        if (pdtype := block.get("action_pdtype", "default")) not in _FITTING_PDTYPES:
+            raise SpecError(f'the lab has no {show(pdtype)} distribution. Use "default".', "action_pdtype")
+        if "action_policy" not in fields and (policy := block.get("action_policy", "default")) != "default":
+            raise SpecError(
+                f'{block["name"]} draws from its own policy, not by {show(policy)}. Use "default".', "action_policy"
+            )
+        for key in ("spectral_norm", "symlog"):
+            if block.get(key):
+                raise SpecError("the lab does not have this. Set it to false.", key)
+        if block.pop("normalize_state", False):
+            for env in self._envs:
+                env.setdefault("normalize_obs", True)
+        if "time_horizon" in fields and "time_horizon" not in block and "training_frequency" in block:
+            block["time_horizon"] = block.pop("training_frequency")
+        for key in [key for key, value in block.items() if value is None and key.endswith("_spec") and key in fields]:
+            del block[key]
+        plumbing = ["action_pdtype", "action_policy", "clip_val_loss", "spectral_norm", "symlog", "explore_var_spec"]
+        if "time_horizon" in fields:
+            plumbing += ["training_frequency", "num_step_returns"]
+        self._drop(block, path, *(key for key in plumbing if key not in fields))
+
+    def _split_roles(self, agent: dict[str, Any], has_critic: bool, path: tuple[Key, ...]) -> None:
+        """`actor_x` is the net's own `x`, and `critic_x` that of `critic_net`."""
+        net = agent["net"]
+        roles = [key for key in net if key.startswith(("actor_", "critic_")) and not key.endswith("_init_std")]
+        if net.get("use_same_optim"):
+            self._drop(net, path, "critic_optim_spec")
+        if net.get("shared") or not has_critic:
+            self._drop(net, path, *(key for key in roles if key.startswith("critic_")))
+        same_optim = net.pop("use_same_optim", False)
+        critic = {
+            key.removeprefix("critic_"): net.pop(key) for key in roles if key.startswith("critic_") and key in net
+        }
+        for key in (key.removeprefix("actor_") for key in roles if key.startswith("actor_")):
+            apart = has_critic and not net.get("shared") and not (same_optim and key == "optim_spec")
+            if key in net and apart and key not in critic:
+                critic[key] = net[key]
+            else:
+                self._drop(net, path, key)
+            net[key] = net.pop(f"actor_{key}")
+        if critic and isinstance(own := agent.get("critic_net") or {}, dict):
+            agent["critic_net"] = critic | own
+
+    def _window(self, net: dict[str, Any], memory: object) -> None:
+        """From a replay, a recurrent net reads the last `seq_len` states, which the environments then stack."""
+        if (
+            net.get("type") == "RecurrentNet"
+            and str(memory) in MEMORIES.built_in
+            and not MEMORIES.find(memory).on_policy
+        ):
+            for env in self._envs:
+                if env.get("frame_op_len") is None:
+                    env["frame_op_len"] = net.get("seq_len", SEQ_LEN)

@@ -1,0 +1,45 @@
+"""Every algorithm trains to the same weights compiled and eagerly, within rounding."""
+
+import numpy as np
+import pytest
+
+from slm_lab.spec.settings import with_defaults
+from tests.support import LEARNERS, algorithm_of, blocks, play
+
+CONV = {"conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
+RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2, "cell_type": "LSTM"}
+# Between them, these cover each kind of net, action, observation and memory too.
+CASES = {
+    "PPO": {"env": "Recall", "hybrid": True, "agent": {"net": RNN}},
+    "ActorCritic": {"env": "CartPole-v1", "normalize_obs": True, "agent": {"net": {"optim_spec": {"name": "RMSprop"}}}},
+    "ACKTR": {"env": "CartPole-v1"},
+    "Reinforce": {"env": "CartPole-v1", "agent": {"algorithm": {"training_frequency": 1}}},
+    "SARSA": {"env": "CartPole-v1"},
+    "DQN": {"env": "CartPole-v1"},
+    "VanillaDQN": {"env": "CartPole-v1"},
+    "DoubleDQN": {
+        "env": "NameTheSide",
+        "observations": "image_in_dict",
+        "agent": {"net": CONV | {"type": "DuelingConvNet"}, "memory": {"name": "PrioritizedReplay"}},
+    },
+    "SoftActorCritic": {"env": "Pendulum-v1", "agent": {"algorithm": {"alpha_lr": 0.01}}},
+    "CrossQ": {"env": "Pendulum-v1", "agent": {"algorithm": {"policy_delay": 1}}},
+    "TD3": {"env": "Pendulum-v1", "agent": {"algorithm": {"policy_delay": 1}}},
+}
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_compiled_and_eager_agree(name, caplog):
+    # Adam turns a gradient that is only rounding noise into a whole step, unless eps is well above that noise.
+    calm = {} if name == "ACKTR" else {"agent": {"net": {"optim_spec": {"eps": 1e-3, "lr": 0.003}}}}
+    keys = with_defaults(calm, CASES[name])
+    start, eager, compiled = (
+        play(blocks(name, frames=128, num_envs=4, meta={"compile": compiles}, **keys), frames)
+        for compiles, frames in [(False, 1), (False, 128), (True, 128)]
+    )
+    assert len(compiled.compiler.compiled_steps) >= 2
+    assert "eagerly" not in caplog.text
+    assert algorithm_of(eager).updates == algorithm_of(compiled).updates >= 2
+    assert max(np.abs(eager.weights()[key] - start.weights()[key]).max() for key in eager.weights()) > 1e-3
+    for key, expected in eager.weights().items():
+        np.testing.assert_allclose(compiled.weights()[key], expected, atol=1e-5, rtol=1e-5, err_msg=key)

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+os.environ["SDL_VIDEODRIVER"] = "dummy"
+torch.set_num_threads(1)
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_compile_cache(tmp_path_factory):
+    os.environ.setdefault("SLM_LAB_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -1,0 +1,141 @@
+import json
+
+import pytest
+
+import slm_lab
+from slm_lab.spec.files import read_spec_file, shipped_folder
+from slm_lab.spec.overrides import apply_overrides, parse_value
+
+MINIMAL = '{"mine": {"agent": {"algorithm": {"name": "PPO"}}, "env": {"name": "CartPole-v1", "max_frame": 100000}}}'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=MINIMAL, name="mine", **options):
+        path = tmp_path / "my spéc.json"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return slm_lab.load_spec(path, name, **options)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + MINIMAL,
+        MINIMAL.replace(", ", ",\r\n"),
+        "// it's naïve, ${really}\n" + MINIMAL.replace("100000}", '1e5, /* "frames" */ },'),
+        MINIMAL.replace('{"algorithm": {"name": "PPO"}}', '[{"algorithm": {"name": "PPO"}}]'),
+        MINIMAL[:-1] + ', "broken": {"a": 1, "a": 2}}',
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_spec(load, text):
+    assert load(text).to_json() == load().to_json()
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (
+            MINIMAL.replace('"PPO"', '"PPO", "lam": 1, "lam": 0'),
+            "agent.algorithm.lam: this key is given more than once",
+        ),
+        (MINIMAL[:-1] + ', "mine": {}}', "more than one spec named"),
+        (MINIMAL.replace("mine", "Mine"), 'Did you mean "Mine"'),
+        (MINIMAL.replace(", ", "\n", 1), "not valid JSON: line 2"),
+        (MINIMAL[9:-1], "maps names to specs"),
+        (MINIMAL.encode("utf-16"), "not UTF-8"),
+        ("", "not valid JSON"),
+        ("[" * 5000, "nested too deeply"),
+        (" " * 1_000_001, "over the limit"),
+        (MINIMAL.replace("100000", '"${frames}"'), "env.max_frame: .* --var frames=VALUE"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_names_the_cause(load, text, problem):
+    with pytest.raises(slm_lab.SpecError, match=f"(?s)my spéc.json.*{problem}"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "problem"),
+    [
+        ("agent.algorithm.gama", 0.9, 'agent.algorithm.gama: unknown key. Did you mean "gamma"?'),
+        ("agent.algorithm.name", "ppo", 'agent.algorithm.name: unknown algorithm "ppo". Did you mean "PPO"?'),
+        ("agent.algorithm.name", "nowhere:Mine", 'no module "nowhere"'),
+        ("agent.algorithm.name", "json:JSONDecoder", "not a subclass of slm_lab.Algorithm"),
+        ("agent.algorithm.gamma", 1.5, "agent.algorithm.gamma: should be less than or equal to 1, got 1.5"),
+        ("agent.algorithm.gamma", float("nan"), "agent.algorithm.gamma: should be"),
+        ("agent.algorithm.clip_eps_spec", {"start_val": 1}, "clip_eps_spec.end_val: linear_decay needs this key"),
+        ("agent.net.hid_layers", [64, 0], "agent.net.hid_layers.1: should be greater than or equal to 1, got 0"),
+        ("agent.net.hid_layer", [8], 'Did you mean "hid_layers"?'),
+        ("agent.net.optim_spec.lrr", 1, 'agent.net.optim_spec.lrr: Adam has no such argument. Did you mean "lr"?'),
+        ("agent.nett", {}, 'agent.nett: unknown key. Did you mean "net"?'),
+        ("env.name", "CartPol-v1", 'env.name: unknown environment "CartPol-v1". Did you mean "CartPole-v1"?'),
+        ("env.num_env", 4, 'env.num_env: unknown key. Did you mean "num_envs"?'),
+        ("env.max_frame", 10.5, "env.max_frame: should be a valid integer"),
+        ("env.max_frame", True, "env.max_frame: expected a number, got true"),
+        ("env.gravity", 3, 'CartPole-v1 takes no argument "gravity"'),
+        ("env.wrappers", ["NormalizeObservation"], "normalize_obs"),
+        ("env.info_keys", ["=cmd()"], "cannot head a column"),
+        ("env.1.name", "Acrobot-v1", "env is a list of 1"),
+        ("meta.compile", "always", 'meta.compile: should be true, false or "auto", got "always"'),
+        ("meta", {"stop_return": 1, "eval_frequency": None}, "meta.stop_return: needs evaluations"),
+        ("metta.seed", 1, 'metta: unknown key. Did you mean "meta"?'),
+    ],
+)
+def test_a_mistake_names_the_key_the_value_and_the_fix(load, path, value, problem):
+    with pytest.raises(slm_lab.SpecError) as raised:
+        slm_lab.Session(load(overrides={path: value}))
+    assert problem in str(raised.value)
+    assert "my spéc.json, spec mine" in str(raised.value)
+    assert len(str(raised.value).splitlines()) == 2
+
+
+def test_variables_fill_whole_values_and_parts_of_text_and_stay_text(load):
+    text = (
+        MINIMAL.replace("100000", "${n}").replace("CartPole", "${env}").replace('{"algo', '{"name": "a ${who}", "algo')
+    )
+    spec = load(text, variables={"n": "2e3", "env": "Acrobot", "who": '", "x": "${n}'})
+    assert (spec.env[0].max_frame, spec.env[0].name, spec.agent[0].name) == (2000, "Acrobot-v1", 'a ", "x": "${n}')
+
+
+def test_overrides_pick_entries_and_never_change_their_input():
+    spec = {"agent": [{"net": {"hid_layers": [1, 2]}}], "env": [{"name": "a"}, {"name": "b"}]}
+    before = json.dumps(spec)
+    changed = apply_overrides(spec, [("agent.net.hid_layers.1", 9), ("env.1.name", "c"), ("meta.seed", 3)])
+    assert changed == {
+        "agent": [{"net": {"hid_layers": [1, 9]}}],
+        "env": [{"name": "a"}, {"name": "c"}],
+        "meta": {"seed": 3},
+    }
+    assert json.dumps(spec) == before
+    with pytest.raises(slm_lab.SpecError, match=r"Pick one, as in env\.0\.name"):
+        apply_overrides(spec, [("env.name", "c")])
+    assert [parse_value(text) for text in ("1e3", "null", "[1,]", "CartPole-v1", "")] == [
+        1000,
+        None,
+        [1],
+        "CartPole-v1",
+        "",
+    ]
+
+
+def test_an_override_keeps_the_algorithms_other_defaults(load):
+    optimizer = load(overrides={"agent.net.optim_spec.lr": 0.1}).agent[0].net.optim_spec
+    assert (optimizer.name, optimizer.lr, optimizer.eps) == ("Adam", 0.1, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [(path.name, name) for path in sorted(shipped_folder().glob("*.json")) for name in read_spec_file(path)],
+)
+def test_every_shipped_spec_builds_and_its_resolved_form_is_a_fixed_point(file, name, caplog):
+    def resolved(spec):
+        session = slm_lab.Session(spec)
+        session.close()
+        return session.spec.to_json()
+
+    first = resolved(slm_lab.load_spec(file, name))
+    assert resolved(slm_lab.Spec.model_validate(json.loads(json.dumps(first)))) == first
+    assert not caplog.text

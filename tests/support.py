@@ -1,0 +1,111 @@
+"""Building and running small specs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import slm_lab
+from slm_lab.spec.settings import with_defaults
+
+ROOT = Path(__file__).parents[1]
+
+# Settings with which each algorithm learns a tiny task in a few thousand frames.
+_REPLAY = {"training_start_step": 64, "training_frequency": 4, "training_iter": 1}
+_OFF_POLICY = {"memory": {"batch_size": 32}, "net": {"hid_layers": [32], "optim_spec": {"lr": 0.01}}}
+_SOFT = with_defaults(_OFF_POLICY, {"algorithm": _REPLAY | {"alpha_init": 0.01, "alpha_lr": 0}})
+_Q = with_defaults(_OFF_POLICY, {"algorithm": _REPLAY, "net": {"update_frequency": 16}})
+_ADAM = {"net": {"hid_layers": [32], "optim_spec": {"name": "Adam", "lr": 0.01}, "clip_grad_val": None}}
+QUICK = {
+    "PPO": _ADAM | {"algorithm": {"time_horizon": 16, "minibatch_size": 32, "training_epoch": 4}},
+    "ActorCritic": _ADAM | {"algorithm": {"training_frequency": 2}},
+    "ACKTR": {"algorithm": {"training_frequency": 4, "kl_clip": 0.01}, "net": {"hid_layers": [32]}},
+    "Reinforce": _ADAM | {"algorithm": {"training_frequency": 16}},
+    "SARSA": _ADAM | {"algorithm": {"training_frequency": 1}},
+    "DQN": _Q,
+    "DoubleDQN": _Q,
+    "VanillaDQN": with_defaults(_OFF_POLICY, {"algorithm": _REPLAY}),
+    "SoftActorCritic": with_defaults(_SOFT, {"net": {"polyak_coef": 0.05}}),
+    "CrossQ": _SOFT,
+    "TD3": with_defaults(_OFF_POLICY, {"algorithm": _REPLAY, "net": {"polyak_coef": 0.05}}),
+    "Random": {},
+}
+LEARNERS = [name for name in QUICK if name != "Random"]
+
+
+def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=None, body=None, **env_keys):
+    """A spec as a dict. `env` is a class of tests.envs, or any name with a dash in it."""
+    own = with_defaults(QUICK.get(algorithm, {}), with_defaults({"algorithm": {}}, agent or {}))
+    own["algorithm"] = {"name": algorithm, **own["algorithm"]}
+    if own.get("net", {}).get("type", "MLPNet").removeprefix("Dueling") != "MLPNet":
+        own["net"] = {key: value for key, value in own["net"].items() if key != "hid_layers"}
+    return {
+        "agent": own,
+        "env": {"name": env if "-" in env else f"tests.envs:{env}", "max_frame": frames, **env_keys},
+        "body": body or {},
+        "meta": {
+            "seed": 0,
+            "eval_frequency": None,
+            "log_frequency": frames,
+            "compile": False,
+            "workers": 1,
+            **(meta or {}),
+        },
+    }
+
+
+def session_of(spec, out=None):
+    return slm_lab.Session(slm_lab.Spec.parse(spec), out)
+
+
+def play(spec, frames=None):
+    """A session that has been ticked for its budget, without a run folder."""
+    session = session_of(spec)
+    session.loop.reset(session.seed)
+    advance(session, frames or session.clocks[0].max_frame)
+    return session
+
+
+def advance(session, frame):
+    while session.clocks[0].frame < frame:
+        session.loop.tick()
+
+
+def score(session, episodes=20):
+    """The mean greedy return of the first group."""
+    return session.evaluators[0].run(1, episodes)[0]["total_reward"].mean()
+
+
+def algorithm_of(session):
+    return session.agents[0].algorithm
+
+
+def value_at(algorithm, observation):
+    """An algorithm's own estimate of a state's value, under action 0 where it needs one."""
+    state = torch.tensor([[float(observation)]])
+    with torch.no_grad():
+        if hasattr(algorithm, "critics"):
+            return (
+                algorithm.critics(state, None if algorithm.context.actions.branches else torch.zeros(1, 1))
+                .mean()
+                .item()
+            )
+        return (algorithm.q if hasattr(algorithm, "q") else algorithm.critic)({"state": state}).mean().item()
+
+
+def command(*arguments):
+    return [sys.executable, str(ROOT / "run_lab.py"), *map(str, arguments)]
+
+
+def run_cli(*arguments, cwd=ROOT, **options):
+    return subprocess.run(
+        command(*arguments), cwd=cwd, capture_output=True, text=True, timeout=300, check=False, **options
+    )
+
+
+def write_spec(folder, spec, name="mine"):
+    path = Path(folder) / "spec file.json"
+    path.write_text(json.dumps({name: spec}))
+    return path
