@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, PrivateAttr, SerializeAsAny, model_validator
 
 from slm_lab.agent.algorithm.base import ALGORITHMS, AlgorithmSettings
 from slm_lab.agent.memory.base import MEMORIES, MemorySettings
@@ -32,7 +32,8 @@ class AgentSettings(Settings):
     """Its nets and their optimiser. The algorithm has a default."""
     critic_net: SerializeAsAny[NetSettings] | None = None
     """The keys in which a critic differs from `net`."""
-    given: dict[str, Any] = Field({}, exclude=True, repr=False)  # the block as it was written
+
+    _given: dict[str, Any] = PrivateAttr({})  # the block as it was written
 
     @classmethod
     def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +42,7 @@ class AgentSettings(Settings):
         with under("algorithm"):
             settings = ALGORITHMS.parse(block["algorithm"])
         algorithm = ALGORITHMS.find(settings.name)
-        defaults, parsed = algorithm.defaults, {"algorithm": settings, "given": block}
+        defaults, parsed = algorithm.defaults, {"algorithm": settings}
         has = {"memory": "memory" in defaults, "net": "net" in defaults, "critic_net": algorithm.has_critic}
         for key in has:
             if block.get(key) and not has[key]:
@@ -60,17 +61,21 @@ class AgentSettings(Settings):
                     )
         return parsed | {"name": block.get("name") or settings.name}
 
-    @model_validator(mode="after")
-    def _blocks_fit(self) -> Self:
-        ALGORITHMS.find(self.algorithm.name).check_settings(self)
-        return self
+    @model_validator(mode="wrap")
+    @classmethod
+    def _blocks_fit(cls, block: Any, validate: Any) -> Self:
+        agent = validate(block)
+        if isinstance(block, Mapping):
+            agent._given = dict(block)
+            ALGORITHMS.find(agent.algorithm.name).check_settings(agent)
+        return agent
 
     def resolved(self, max_frame: int, rows: int, states: StateCodec) -> Self:
         """A copy with nothing left open, for an agent with this budget, this many rows and such states."""
-        agent, written = self, self.given.get("net") or {}
+        agent, written = self, self._given.get("net") or {}
         chosen = not isinstance(written, dict) or written.keys() & {"type", "hid_layers"}
         if self.net and not chosen and any(output_size(part, NATURE_LAYERS) for part in states.parts):
-            agent = self.parse(self.given | {"net": written | {"type": "ConvNet"}})
+            agent = self.parse(self._given | {"net": written | {"type": "ConvNet"}})
         parts = {key: part.resolved(max_frame, rows) for key, part in agent if isinstance(part, ScheduledSettings)}
         for key, part in parts.items():
             if isinstance(part, NetSettings) and part.precision == "auto":
@@ -90,7 +95,7 @@ class AgentSettings(Settings):
 
     def idle_keys(self) -> Iterator[str]:
         """The keys of `net` that were written, and differ from their defaults, but that the algorithm does not read."""
-        if self.net and isinstance(written := self.given.get("net"), dict):
+        if self.net and isinstance(written := self._given.get("net"), dict):
             plain = type(self.net).parse({"type": self.net.type, "update_type": self.net.update_type})
             for key in sorted(written.keys() & ALGORITHMS.find(self.algorithm.name).idle_net_keys(self.net)):
                 if getattr(self.net, key) != (getattr(plain, key) if key != "update_type" else "replace"):

@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+_THIN = 32
+
 
 def _tanh(x: Tensor) -> Tensor:
     """Several times faster than the library's tanh, and within 2e-7 of it."""
@@ -18,10 +20,14 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
-    """A product with a single row or column is quicker as a fused loop than as a call into BLAS."""
-    if left.dtype != torch.float32 or min(*left.shape, *right.shape) > 1:
+    """Thin products, which BLAS does slowly as they stand. Autograd makes them for a net's first and last layers."""
+    if left.dtype != torch.float32:
         return NotImplemented
-    return (left[:, :, None] * right[None]).sum(1)
+    if min(*left.shape, *right.shape) == 1:  # as a loop, which fuses with its neighbours
+        return (left[:, :, None] * right[None]).sum(1)
+    if right.shape[1] < _THIN <= min(left.shape) and right.is_contiguous():
+        return left @ right.T.contiguous().T if left.is_contiguous() else (right.T @ left.T).T.contiguous()
+    return NotImplemented
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:

@@ -30,9 +30,13 @@ class OptimSettings(Settings):
     lr: NonNegative = 1e-3
     """Learning rate."""
 
-    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
-        """Take step number `count` in place."""
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], unbias: Tensor, lr: Tensor) -> None:
+        """Take one step in place."""
         raise NotImplementedError
+
+    def unbias(self, count: Tensor) -> Tensor:
+        """What corrects the moments of step number `count` for their start at 0."""
+        return torch.ones(2)
 
 
 class Adam(OptimSettings):
@@ -45,15 +49,16 @@ class Adam(OptimSettings):
     def decay(self, weights: Tensor, gradient: Tensor, lr: Tensor) -> Tensor:
         return gradient.add(weights, alpha=self.weight_decay)
 
-    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], unbias: Tensor, lr: Tensor) -> None:
         if self.weight_decay:
             gradient = self.decay(weights, gradient, lr)
         (mean, square), (beta1, beta2) = moments, self.betas
         mean.lerp_(gradient, 1 - beta1)
         square.lerp_(gradient * gradient, 1 - beta2)
-        step_size = (lr / (1 - beta1**count)).float()
-        unbias = (1 - beta2**count).rsqrt().float()
-        weights.sub_(step_size * mean / (square.sqrt() * unbias + self.eps))
+        weights.sub_(lr * unbias[0] * mean / (square.sqrt() * unbias[1] + self.eps))
+
+    def unbias(self, count: Tensor) -> Tensor:
+        return torch.stack([1 / (1 - self.betas[0] ** count), (1 - self.betas[1] ** count).rsqrt()]).float()
 
 
 class AdamW(Adam):
@@ -72,7 +77,7 @@ class RMSprop(OptimSettings):
     momentum: NonNegative = 0.0
     weight_decay: NonNegative = 0.0
 
-    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], unbias: Tensor, lr: Tensor) -> None:
         if self.weight_decay:
             gradient = gradient.add(weights, alpha=self.weight_decay)
         square, velocity = moments
@@ -86,7 +91,7 @@ class SGD(OptimSettings):
     momentum: NonNegative = 0.0
     weight_decay: NonNegative = 0.0
 
-    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], count: Tensor, lr: Tensor) -> None:
+    def descend(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], unbias: Tensor, lr: Tensor) -> None:
         if self.weight_decay:
             gradient = gradient.add(weights, alpha=self.weight_decay)
         weights.sub_(lr * (moments[0].mul_(self.momentum).add_(gradient) if self.momentum else gradient))
@@ -135,6 +140,7 @@ class Optimizer(nn.Module):
     """Trains the parameters of some modules. Its state is in buffers, so a compiled step takes it as input."""
 
     count: Tensor
+    unbias: Tensor
     lr: Tensor
     max_norm: Tensor
     accumulated: Tensor
@@ -145,6 +151,7 @@ class Optimizer(nn.Module):
         self.settings = settings
         self.weights = FlatWeights(*modules)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("unbias", settings.unbias(self.count + 1))
         self.register_buffer("lr", torch.tensor(settings.lr))
         self.register_buffer("max_norm", torch.tensor(max_norm or torch.inf))
         self.register_buffer("accumulated", torch.zeros_like(self.weights.flat))
@@ -200,7 +207,9 @@ class Optimizer(nn.Module):
         self.count.add_(1)
         if self.torch_optimizer is None:
             moments = [getattr(self, f"moment{index}") for index in range(self.settings.moments)]
-            self.settings.descend(self.weights.flat, gradient, moments, self.count, self.lr)
+            self.settings.descend(self.weights.flat, gradient, moments, self.unbias, self.lr)
+            # Kept for the next step: worked out within a step, it would be compiled into the loop over the weights.
+            self.unbias.copy_(self.settings.unbias(self.count + 1))
             return
         if self.weights.flat is not self._own_flat[0]:
             raise UntraceableError(f"it uses torch's own {self.settings.name}")

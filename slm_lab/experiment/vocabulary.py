@@ -17,11 +17,11 @@ _META_PLUMBING = (
     *("search", "search_resources", "search_scheduler", "resources"),
 )
 _LACKING = {
-    "SIL": "self-imitation learning. Use ActorCritic",
-    "PPOSIL": "self-imitation learning. Use PPO",
-    "HydraDQN": "nets with several heads. Use DQN, with an agent for each environment",
-    "OnPolicyCrossEntropy": "the cross-entropy method. Use OnPolicyReplay",
-    "TorchArcNet": "TorchArc. Use MLPNet or ConvNet, or your own net as module:Class",
+    "SIL": "(self-imitation learning). Use ActorCritic",
+    "PPOSIL": "(self-imitation learning). Use PPO",
+    "HydraDQN": "(one net with several heads). Use DQN, with an agent for each environment",
+    "OnPolicyCrossEntropy": "(the cross-entropy method). Use OnPolicyReplay",
+    "TorchArcNet": "(nets from TorchArc). Use MLPNet or ConvNet, or your own net as module:Class",
 }
 # The critics of SoftActorCritic are built from the actor's kind of net.
 _PLAIN_NETS = {"QMLPNet": "MLPNet", "QConvNet": "ConvNet"}
@@ -68,7 +68,7 @@ class Translation:
         for key, part in parts.items():
             label = "type" if key.endswith("net") else "name"
             if lacking := _LACKING.get(str(part.get(label))):
-                raise SpecError(f"the lab has no {part[label]}, and no {lacking}.", key, label)
+                raise SpecError(f"the lab has no {part[label]} {lacking}.", key, label)
             if str(part.get(label)) in _PLAIN_NETS:
                 part[label] = _PLAIN_NETS[part[label]]
         algorithm = parts.get("algorithm", {})
@@ -76,8 +76,11 @@ class Translation:
             return
         kind = ALGORITHMS.find(algorithm["name"])
         if "net" not in kind.defaults:
-            self._drop(agent, path, *(key for key in ("memory", "net") if agent.get(key)))
+            self._drop(agent, path, *(key for key in ("memory", "net") if agent.get(key) is not None))
             self._drop(algorithm, (*path, "algorithm"), "training_frequency", "gamma")
+        memory = parts.get("memory", {})
+        if str(memory.get("name")).startswith("OnPolicy"):
+            self._drop(memory, (*path, "memory"), "batch_size", "max_size", "use_cer")  # left over from a Replay block
         with under("algorithm"):
             self._algorithm(algorithm, kind.Settings.model_fields, (*path, "algorithm"))
         for key in ("net", "critic_net"):
@@ -85,7 +88,7 @@ class Translation:
                 self._drop(agent[key], (*path, key), "normalize")  # bytes are always scaled
         if isinstance(agent.get("net"), dict):
             self._split_roles(agent, kind.has_critic, (*path, "net"))
-            self._window(agent["net"], parts.get("memory", {}).get("name", kind.defaults["memory"]["name"]))
+            self._window(agent["net"], memory.get("name", kind.defaults["memory"]["name"]))
 
     def _algorithm(self, block: dict[str, Any], fields: Any, path: tuple[Key, ...]) -> None:
         if (pdtype := block.get("action_pdtype", "default")) not in _FITTING_PDTYPES:

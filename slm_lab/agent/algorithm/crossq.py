@@ -24,7 +24,7 @@ class CrossQ(SoftActorCritic):
         "critic_net": {"batch_norm": True},
     }
     unread_net_keys = ("update_type", "update_frequency", "polyak_coef")
-    has_target = False
+    has_target = dense_bfloat16 = False
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:

@@ -36,7 +36,7 @@ class TD3(OffPolicy):
         # The paper's 0.005 at every second update, spread over every frame.
         "net": {"hid_layers": [256, 256], "update_type": "polyak", "polyak_coef": 0.0025},
     }
-    has_critic = random_start = dense_bfloat16 = True
+    has_critic = random_start = True
 
     def __init__(self, settings: TD3Settings, context: Context) -> None:
         super().__init__(settings, context)

@@ -11,6 +11,7 @@ import numpy as np
 
 from slm_lab.env.gymnasium.copies import Blueprint, Copies
 from slm_lab.space.rows import Rows, row_bytes
+from slm_lab.space.seeds import GlobalGenerators, derive_seed
 from slm_lab.workers.process import Worker
 
 _ALIGNMENT = 64
@@ -29,8 +30,13 @@ def _shared_rows(plan: Blueprint, descriptor: int) -> Rows:
     return plan.allocate(carve)
 
 
-def _worker_copies(plan: Blueprint, descriptor: int, start: int, stop: int) -> Copies:
-    return Copies(plan, _shared_rows(plan, descriptor), start, stop)
+class _WorkerCopies(Copies):
+    def __init__(self, plan: Blueprint, descriptor: int, start: int, stop: int) -> None:
+        super().__init__(plan, _shared_rows(plan, descriptor), start, stop)
+
+    def reset(self, seed: int) -> None:
+        GlobalGenerators.seed(derive_seed(seed, "worker", self._start))
+        super().reset(seed)
 
 
 class Pool:
@@ -61,7 +67,7 @@ class Pool:
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         for start, stop in self._bounds[1 + len(self._workers) :]:
             descriptor = self._file.fileno()
-            copies = partial(_worker_copies, self._plan, descriptor, start, stop)
+            copies = partial(_WorkerCopies, self._plan, descriptor, start, stop)
             self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, [descriptor]))
         for worker in self._workers:
             worker.send(method, *arguments)
