@@ -36,6 +36,7 @@ CASES = {
     "recurrent_ppo_cartpole": Case("classic", 400, ""),
     "ppo_acrobot": Case("classic", -85, "-73.5 (1M)"),
     "dqn_acrobot": Case("classic", -85, "-76.6 (100k)"),
+    "ppo_pendulum": Case("classic", -200, "-172 (100k, gSDE)"),
     "sac_pendulum": Case("classic", -170, "-157 (20k)"),
     "td3_pendulum": Case("classic", -170, "-152 (20k)"),
     "crossq_pendulum": Case("classic", -170, ""),
