@@ -22,13 +22,19 @@ def timed(command: list[str], **options: Any) -> tuple[dict[str, Any], float]:
 
 
 def run_lab(
-    file: str, name: str, mode: str, settings: dict[str, Any], cache: str | None = None, out: Path | None = None
+    file: str,
+    name: str,
+    mode: str,
+    settings: dict[str, Any],
+    cache: str | None = None,
+    out: Path | None = None,
+    cwd: Path = ROOT,
 ) -> tuple[dict[str, Any], float]:
     """The JSON that a mode prints, and the seconds that the whole process took."""
     overrides = [word for path, value in settings.items() for word in ("--set", f"{path}={json.dumps(value)}")]
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, str(ROOT / "run_lab.py"), file, name, mode, "--json", "--out", str(out or scratch)]
-        return timed(command + overrides, cwd=ROOT, env=os.environ | ({"SLM_LAB_CACHE": cache} if cache else {}))
+        return timed(command + overrides, cwd=cwd, env=os.environ | ({"SLM_LAB_CACHE": cache} if cache else {}))
 
 
 def print_table(rows: list[dict[str, str]]) -> None:

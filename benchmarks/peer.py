@@ -44,26 +44,41 @@ def dqn_arguments(agent: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def sac_arguments(agent: dict[str, Any]) -> dict[str, Any]:
+    return replay_arguments(agent) | {"tau": agent["net"]["polyak_coef"]}
+
+
+ALGORITHMS = {"PPO": ("PPO", ppo_arguments), "DQN": ("DQN", dqn_arguments), "SoftActorCritic": ("SAC", sac_arguments)}
+
+
 def build(library: str, spec: dict[str, Any]) -> Any:
     import torch
-    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
     agent, env = spec["agent"], spec["env"]
     net = agent["net"]
-    name, arguments = {"PPO": ("PPO", ppo_arguments), "DQN": ("DQN", dqn_arguments)}[agent["algorithm"]["name"]]
-    if library == "sb3":
-        import stable_baselines3 as peer
-
-        activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[net["hid_layers_activation"]]
-    else:
+    name, arguments = ALGORITHMS[agent["algorithm"]["name"]]
+    if library == "sbx":
         import flax.linen
         import sbx as peer
 
         activation = getattr(flax.linen, net["hid_layers_activation"])
+    else:
+        import stable_baselines3 as peer
+
+        activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[net["hid_layers_activation"]]
+    if net["type"] == "ConvNet":
+        vector = SubprocVecEnv if torch.get_num_threads() > 1 else None
+        games = make_atari_env(f"ale_py:{env['name']}", env["num_envs"], vec_env_cls=vector)
+        policy, copies, layers = "CnnPolicy", VecFrameStack(games, env["frame_op_len"]), {}
+    else:
+        layers = {"net_arch": net["hid_layers"], "activation_fn": activation}
+        policy, copies = "MlpPolicy", make_vec_env(env["name"], env["num_envs"])
     return getattr(peer, name)(
-        "MlpPolicy",
-        make_vec_env(env["name"], env["num_envs"]),
-        policy_kwargs={"net_arch": net["hid_layers"], "activation_fn": activation},
+        policy,
+        copies,
+        policy_kwargs=layers,
         learning_rate=net["optim_spec"]["lr"],
         gamma=agent["algorithm"]["gamma"],
         seed=spec["meta"]["seed"],

@@ -49,9 +49,10 @@ def run_own(case: str, cache: str, settings: dict[str, Any]) -> tuple[float, flo
 
 def measure(case: str, repeats: int) -> tuple[dict[str, str], dict[str, str]]:
     print(case, file=sys.stderr)
-    base = {"meta.seed": 0, "meta.eval_frequency": None}  # the peers do not evaluate
+    base = {"meta.seed": 0, "meta.eval_frequency": None, "meta.eval_episodes": 1}  # the peers do not evaluate
     spec = run_lab(FILE, case, "check", base)[0]["spec"]
-    pilots = {(library, threads): run_peer(library, threads, spec, 4)[0] for library in NAMES for threads in (1, 2)}
+    libraries = ["sb3"] if spec["agent"]["net"]["type"] == "ConvNet" else NAMES
+    pilots = {(library, threads): run_peer(library, threads, spec, 4)[0] for library in libraries for threads in (1, 2)}
     best = max(pilots, key=pilots.__getitem__)
     own, peer = [], []
     with tempfile.TemporaryDirectory() as cache:
@@ -60,6 +61,9 @@ def measure(case: str, repeats: int) -> tuple[dict[str, str], dict[str, str]]:
             own.append(run_own(case, cache, base | {"meta.seed": seed}))
             peer.append(run_peer(*best, spec | {"meta": {"seed": seed}}))
         eager, eager_seconds = run_own(case, cache, base | {"meta.compile": False})
+        float32 = None
+        if spec["agent"]["net"]["precision"] != "float32":
+            float32 = run_own(case, cache, base | {"agent.net.precision": "float32"})[0]
     own_fps, warm_cache = map(median, zip(*own, strict=True))
     peer_fps, sb3_seconds = map(median, zip(*peer, strict=True))
     if best[0] != "sb3":
@@ -69,6 +73,7 @@ def measure(case: str, repeats: int) -> tuple[dict[str, str], dict[str, str]]:
         "Lab": f"{own_fps:,.0f}",
         "Faster peer": f"{peer_fps:,.0f} ({NAMES[best[0]]}, {best[1]} thread{'s' * (best[1] > 1)})",
         "Ratio": f"**{own_fps / peer_fps:.1f}×**",
+        "In float32": f"{float32 / peer_fps:.1f}×" if float32 else "the same",
         "Lab, eager": f"{eager:,.0f}",
     }
     seconds = {"Warm cache": warm_cache, "Empty cache": empty_cache, "Eager": eager_seconds, "SB3": sb3_seconds}

@@ -24,8 +24,8 @@ class DQN(OffPolicy):
     Settings = DQNSettings
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "Replay"},
-        "net": {"clip_grad_val": 10.0, "loss_spec": {"name": "SmoothL1Loss"}},
-        "ConvNet": {"optim_spec": {"name": "Adam", "lr": 1e-4}},
+        "net": {"clip_grad_val": 10.0},
+        "ConvNet": {"optim_spec": {"name": "Adam", "lr": 1e-4}, "loss_spec": {"name": "SmoothL1Loss"}},
     }
     unread_net_keys: tuple[str, ...] = ("actor_init_std",)
     takes_dueling = True
