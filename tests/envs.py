@@ -104,6 +104,47 @@ class GlobalRandom(Slow):
         return ONE * np.random.random()
 
 
+class SelfSampling(Slow):
+    """Draws from its own space, which `reset` does not seed, and in its constructor from the global generator."""
+
+    observation_space = spaces.Box(0, 2, (1,), np.float32)
+
+    def __init__(self):
+        super().__init__()
+        self.scale = np.random.random()
+
+    def observe(self):
+        return self.scale * self.observation_space.sample()
+
+
+class OldStyle(Counter):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def reset(self, **options):
+        observation, info = super().reset(**options)
+        return {"reset": observation, "shape": (np.zeros(2), info)}.get(self.fault, (observation, info))
+
+    def step(self, action):
+        result = super().step(action)
+        return result[:4] if self.fault == "step" else (*result[:4], {"action_mask": [1, 0]})
+
+
+class DictMask(Counter):
+    """Its branches are not in alphabetical order."""
+
+    action_space = spaces.Dict(move=spaces.Discrete(2), aim=spaces.Box(0, 1), attack=spaces.Discrete(2))
+    info = {"action_mask": {"attack": [0, 1], "move": [1, 0]}}
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info
+
+    def step(self, action):
+        assert (action["move"], action["attack"]) == (0, 1)
+        return *super().step(action)[:4], self.info
+
+
 def _target(space):
     """One particular action of any space."""
     if isinstance(space, spaces.Dict):

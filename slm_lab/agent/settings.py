@@ -12,7 +12,7 @@ from slm_lab.agent.net.conv import NATURE_LAYERS, ConvNet, output_size
 from slm_lab.agent.schedules import ScheduledSettings
 from slm_lab.compute.hardware import has_fast_bfloat16
 from slm_lab.space.observations import StateCodec
-from slm_lab.spec.errors import SpecError, under
+from slm_lab.spec.errors import SpecError, show, under
 from slm_lab.spec.settings import Settings, with_defaults
 
 # Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
@@ -51,14 +51,7 @@ class AgentSettings(Settings):
             with under("memory"):
                 parsed["memory"] = MEMORIES.parse(_over(defaults["memory"], block.get("memory") or {}, MEMORIES))
         if has["net"]:
-            with under("net"):
-                net = _net_over(defaults, defaults["net"], block.get("net") or {})
-                parsed["net"] = NETS.parse(net)
-            if block.get("critic_net") or "critic_net" in defaults:
-                with under("critic_net"):
-                    parsed["critic_net"] = NETS.parse(
-                        _over(net | defaults.get("critic_net", {}), block.get("critic_net") or {}, NETS)
-                    )
+            parsed |= _parse_nets(defaults, block.get("net") or {}, block.get("critic_net") or {})
         return parsed | {"name": block.get("name") or settings.name}
 
     @model_validator(mode="wrap")
@@ -94,22 +87,37 @@ class AgentSettings(Settings):
         return self.memory is not None and MEMORIES.find(self.memory.name).whole_episodes
 
     def idle_keys(self) -> Iterator[str]:
-        """The keys of `net` that were written, and differ from their defaults, but that the algorithm does not read."""
-        if self.net and isinstance(written := self._given.get("net"), dict):
-            plain = type(self.net).parse({"type": self.net.type, "update_type": self.net.update_type})
-            for key in sorted(written.keys() & ALGORITHMS.find(self.algorithm.name).idle_net_keys(self.net)):
-                if getattr(self.net, key) != (getattr(plain, key) if key != "update_type" else "replace"):
-                    yield f"net.{key}"
+        """The keys that were written, with other than their default values, but that the algorithm does not read."""
+        yield from (f"algorithm.{key}" for key in self.algorithm.idle_keys())
+        for role in ("net", "critic_net"):
+            net, written = getattr(self, role), self._given.get(role)
+            if net and isinstance(written, dict):
+                plain = (
+                    type(net).parse({"type": net.type, "update_type": net.update_type}).replace(update_type="replace")
+                )
+                unread = written.keys() & ALGORITHMS.find(self.algorithm.name).idle_net_keys(net)
+                yield from (f"{role}.{key}" for key in sorted(unread) if getattr(net, key) != getattr(plain, key))
 
 
-def _net_over(all_defaults: Mapping[str, Any], defaults: Mapping[str, Any], given: Any) -> Any:
-    """As `_over`. An algorithm may have other defaults for convolutional nets."""
-    if not isinstance(given, Mapping):
-        return given
-    name = given.get("type", defaults.get("type", "ConvNet" if "conv_hid_layers" in given else "MLPNet"))
-    with under("type"):
-        convolutional = issubclass(NETS.find(name), ConvNet)
-    return _over({**defaults, **(all_defaults.get("ConvNet", {}) if convolutional else {}), "type": name}, given, NETS)
+def _parse_nets(defaults: Mapping[str, Any], net: Any, critic: Any) -> dict[str, NetSettings]:
+    """`net` over the algorithm's defaults for its type, and `critic_net` over that."""
+    for key, block in (("net", net), ("critic_net", critic)):
+        if not isinstance(block, Mapping):
+            raise SpecError(f"should be an object, got {show(block)}", key)
+    implied = "ConvNet" if net.keys() & {"conv_hid_layers", "fc_hid_layers"} else "MLPNet"
+    name = net.get("type", defaults["net"].get("type", implied))
+    with under("net", "type"):
+        for_images = defaults.get("ConvNet", {}) if issubclass(NETS.find(name), ConvNet) else {}
+    base = {**defaults["net"], **for_images, **({"shared": False} if critic else {}), "type": name}
+    with under("net"):
+        net = _over(base, net, NETS)
+        parsed = {"net": NETS.parse(net)}
+    if critic or "critic_net" in defaults:
+        # An optimiser, loss or scheduler that is named anew takes nothing from the actor's.
+        anew = {key: base.get(key) for key, value in critic.items() if isinstance(value, Mapping) and "name" in value}
+        with under("critic_net"):
+            parsed["critic_net"] = NETS.parse(_over(net | anew | defaults.get("critic_net", {}), critic, NETS))
+    return parsed
 
 
 def _over(defaults: Mapping[str, Any], given: Any, registry: Any) -> Any:

@@ -117,10 +117,12 @@ def _parse_optimizer(block: Any) -> Any:
         raise SpecError(f'the lab has no Lookahead. Use its inner optimiser alone: {{"name": {show(inner)}}}', "name")
     if name not in known:
         raise SpecError(f"unknown optimiser {show(name)}. {suggest(name.removeprefix('Global'), known)}", "name")
+    parameters = inspect.signature(known[name]).parameters
+    block = {"lr": parameters["lr"].default, **block}
     written_out = {kind.__name__: kind for kind in (Adam, AdamW, RMSprop, SGD)}.get(name)
     if written_out and block.keys() <= written_out.model_fields.keys():
         return written_out.parse(block)
-    arguments = inspect.signature(known[name]).parameters.keys() - {"params"}
+    arguments = parameters.keys() - {"params"}
     for key in block.keys() - arguments - {"name"}:
         raise SpecError(f"{name} has no such argument. {suggest(key, arguments)}", key)
     settings = TorchOptim.parse(block)

@@ -87,6 +87,7 @@ class Purpose:
     """What an instance of an environment is for."""
 
     copies: int  # of each body
+    seed: int  # for whatever a constructor draws from the global generators
     evaluation: bool = False  # a row plays one episode after each reset, and may then rest
     processes: int = 1  # the most that may step it, the caller's included
     render_mode: str | None = None  # of the first copy

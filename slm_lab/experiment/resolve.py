@@ -68,7 +68,7 @@ def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
     wanted = spec.meta.compile
     if wanted == "auto":
         learners = [a for a, agent in enumerate(spec.agent) if agent.net]
-        saving = sum(_eager_seconds(spec, a, groups) for a in learners) * spec.meta.max_session
+        saving = sum(_eager_seconds(spec, a, groups) for a in learners)
         wanted = saving > BUILD * len(learners)
     if wanted and not has_cpp_compiler():
         log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is several times faster.")

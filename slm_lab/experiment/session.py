@@ -135,7 +135,11 @@ class Session:
         self._bodies = [[aeb for aeb in bodies if aeb[1] == e] for e in range(len(spec.env))]
         for e, settings in enumerate(spec.env):
             purpose = Purpose(
-                settings.num_envs, False, self._processes, "human" if self.dev and has_display() else None
+                settings.num_envs,
+                derive_seed(self.seed, "build", e),
+                False,
+                self._processes,
+                "human" if self.dev and has_display() else None,
             )
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, self._bodies[e], purpose)
@@ -154,14 +158,12 @@ class Session:
             self.agents.append(Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a)))
         self.loop = Loop(self.aeb_space, self.agents, self.envs)
         self._algorithms = [agent.algorithm for agent in self.agents]
-        self.evaluators = [
-            self._resources.enter_context(
-                closing(
-                    Evaluator(self._algorithms, settings, own, meta.eval_episodes, meta.eval_max_t, self._processes)
-                )
-            )
-            for settings, own in zip(spec.env, self._bodies, strict=True)
-        ]
+        self.evaluators = [self._evaluator(e, meta.eval_episodes, meta.eval_max_t) for e in range(len(spec.env))]
+
+    def _evaluator(self, e: int, episodes: int, max_t: int, render_mode: str | None = None) -> Evaluator:
+        seat = self._algorithms, self.spec.env[e], self._bodies[e], derive_seed(self.seed, "build", "eval", e)
+        evaluator = Evaluator(*seat, episodes, max_t, self._processes, render_mode)
+        return self._resources.enter_context(closing(evaluator))
 
     def _run(self, record: Record) -> None:
         path = record.folder.session_path(0, self.index)
@@ -235,12 +237,10 @@ class Session:
         return at_once
 
     def _record_gif(self, path: Path) -> None:
-        steps = min(self.meta.eval_max_t, MAX_PICTURES)
-        evaluator = Evaluator(self._algorithms, self.spec.env[0], self._bodies[0], 1, steps, render_mode="rgb_array")
+        evaluator = self._evaluator(0, 1, min(self.meta.eval_max_t, MAX_PICTURES), "rgb_array")
         try:
-            with closing(evaluator):
-                if record_gif(evaluator, self.seed, path):
-                    log.info("There is no display, so an episode is in %s", path)
+            if record_gif(evaluator, self.seed, path):
+                log.info("There is no display, so an episode is in %s", path)
         except Exception as error:  # a machine with no display often cannot render at all
             log.warning("%s could not be rendered: %s", self.spec.env[0].name, error)
 

@@ -1,5 +1,7 @@
 """The assembled spec."""
 
+import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -17,9 +19,19 @@ from slm_lab.spec.files import read_spec
 from slm_lab.spec.overrides import apply_overrides, fill_variables
 from slm_lab.spec.settings import Settings
 
+log = logging.getLogger(__name__)
+
 
 def _parse_env(block: Any) -> Any:
     return ENV_KINDS.parse({"kind": "gymnasium", **block} if isinstance(block, Mapping) else block)
+
+
+def _as_json(value: Any) -> Any:
+    """From Python, a constructor's arguments can be any object."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    log.warning("JSON cannot hold %r, so the recorded spec has only that text in its place.", value)
+    return repr(value)
 
 
 _AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -78,7 +90,7 @@ class Spec(Settings):
 
     def to_json(self) -> dict[str, Any]:
         """The spec as a file would hold it. A lone agent or environment is an object, not a list."""
-        blocks = self.model_dump(mode="json")
+        blocks = json.loads(json.dumps(self.model_dump(), default=_as_json))
         return blocks | {key: blocks[key][0] for key in ("agent", "env") if len(blocks[key]) == 1}
 
     def explaining(self) -> AbstractContextManager[None]:

@@ -3,12 +3,12 @@
 Each of their keys that the lab's models lack is translated, refused by name, or dropped and listed as having no effect.
 """
 
-import copy
 from typing import Any
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.recurrent import SEQ_LEN
+from slm_lab.space.layout import BodySettings
 from slm_lab.spec.errors import Key, SpecError, show, under
 
 _TOP_PLUMBING = ("search", "spec_params")
@@ -30,13 +30,28 @@ _FITTING_PDTYPES = (
     *("default", "Categorical", "Argmax", "GumbelSoftmax", "MultiCategorical", "Bernoulli"),
     *("Normal", "MultivariateNormal"),
 )
+_NULL_FOR_DEFAULT = ("loss_spec", "lr_scheduler_spec", "optim_spec", "polyak_coef", "update_type", "update_frequency")
+
+
+def _copied(value: Any) -> Any:
+    """Unlike a deep copy, this separates a block that stands in two places."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
+
+
+def _drop_nulls(block: dict[str, Any], *keys: str) -> None:
+    """For these keys, null or an empty object means the default."""
+    for key in keys:
+        if key in block and block[key] in (None, {}):
+            del block[key]
 
 
 class Translation:
     """`blocks` is the spec in the lab's keys, and `idle` the paths of the keys that were dropped."""
 
     def __init__(self, blocks: dict[str, Any]) -> None:
-        self.blocks = copy.deepcopy(blocks)
+        self.blocks = _copied(blocks)
         self.idle: list[tuple[Key, ...]] = []
         self._drop(self.blocks, (), *_TOP_PLUMBING)
         if isinstance(meta := self.blocks.get("meta"), dict):
@@ -44,11 +59,12 @@ class Translation:
                 fix = "Use --set meta.distributed=false, and env.num_envs for more copies."
                 raise SpecError(f"the lab has no asynchronous training. {fix}", "meta", "distributed")
             self._drop(meta, ("meta",), *_META_PLUMBING)
-        self._envs = [env for _, env in self._entries("env")]
-        for env in self._envs:
+        for _, env in self._entries("env"):
+            _drop_nulls(env, "num_envs", "normalize_obs", "normalize_reward")
             if "normalize_state" in env:
                 env.setdefault("normalize_obs", env.pop("normalize_state"))
         for a, agent in self._entries("agent"):
+            self._envs = self._homes(a)
             with under("agent", a):
                 self._agent(agent, ("agent", a))
 
@@ -56,6 +72,15 @@ class Translation:
         given = self.blocks.get(key)
         listed = given if isinstance(given, list) else [given]
         return [(index, entry) for index, entry in enumerate(listed) if isinstance(entry, dict)]
+
+    def _homes(self, a: int) -> list[dict[str, Any]]:
+        """The environments in which an agent has bodies. A faulty layout has none, and is reported later."""
+        envs = dict(self._entries("env"))
+        try:
+            bodies = BodySettings.parse(self.blocks.get("body", {})).resolve(len(self._entries("agent")), len(envs))
+        except SpecError:
+            return []
+        return [envs[e] for e in {e for own, e, _ in bodies if own == a} & envs.keys()]
 
     def _drop(self, block: dict[str, Any], path: tuple[Key, ...], *keys: str) -> None:
         for key in keys:
@@ -77,7 +102,7 @@ class Translation:
         kind = ALGORITHMS.find(algorithm["name"])
         if "net" not in kind.defaults:
             self._drop(agent, path, *(key for key in ("memory", "net") if agent.get(key) is not None))
-            self._drop(algorithm, (*path, "algorithm"), "training_frequency", "gamma")
+            self._drop(algorithm, (*path, "algorithm"), "training_frequency", "gamma", "action_policy")
         memory = parts.get("memory", {})
         if str(memory.get("name")).startswith("OnPolicy"):
             self._drop(memory, (*path, "memory"), "batch_size", "max_size", "use_cer")  # left over from a Replay block
@@ -87,6 +112,7 @@ class Translation:
             if isinstance(agent.get(key), dict):
                 self._drop(agent[key], (*path, key), "normalize")  # bytes are always scaled
         if isinstance(agent.get("net"), dict):
+            _drop_nulls(agent["net"], *_NULL_FOR_DEFAULT)
             self._split_roles(agent, kind.has_critic, (*path, "net"))
             self._window(agent["net"], memory.get("name", kind.defaults["memory"]["name"]))
 
@@ -105,8 +131,7 @@ class Translation:
                 env.setdefault("normalize_obs", True)
         if "time_horizon" in fields and "time_horizon" not in block and "training_frequency" in block:
             block["time_horizon"] = block.pop("training_frequency")
-        for key in [key for key, value in block.items() if value is None and key.endswith("_spec") and key in fields]:
-            del block[key]
+        _drop_nulls(block, *(key for key in fields if key.endswith("_spec")))
         plumbing = ["action_pdtype", "action_policy", "clip_val_loss", "spectral_norm", "symlog", "explore_var_spec"]
         if "time_horizon" in fields:
             plumbing += ["training_frequency", "num_step_returns"]

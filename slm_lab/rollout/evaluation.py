@@ -33,6 +33,7 @@ class Evaluator:
         algorithms: Sequence[Algorithm],
         settings: EnvSettings,
         bodies: Sequence[AEB],
+        seed: int,
         episodes: int,
         max_t: int,
         processes: int = 1,
@@ -41,7 +42,7 @@ class Evaluator:
         self._algorithms, self._settings, self._bodies = algorithms, settings, bodies
         self.episodes, self.max_t = episodes, max_t
         rounds = math.ceil(episodes / max(MAX_COPIES // len(bodies), 1))
-        self._purpose = Purpose(math.ceil(episodes / rounds), True, processes, render_mode)
+        self._purpose = Purpose(math.ceil(episodes / rounds), seed, True, processes, render_mode)
         self._loop: Loop | None = None
         self._told_of_cap = render_mode is not None  # a recording is cut short on purpose
 
@@ -50,7 +51,7 @@ class Evaluator:
         count = count or self.episodes
         numbers = np.arange(math.ceil(count / self._purpose.copies))
         try:
-            with seeded_globals(seed):
+            with seeded_globals(self._purpose.seed):
                 self._loop = self._loop or self._build()
             rounds = [self._play(self._loop, derive_seed(seed, index), on_tick) for index in numbers.tolist()]
         except RunError as error:

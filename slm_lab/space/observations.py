@@ -46,11 +46,12 @@ class StateCodec:
     its `floats` float32 entries.
 
     A net sees `width` features: `frames` states of `frame_width` each, then any that an algorithm has `appended`.
+    States are `replayed` if it learns from them out of order.
     """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self.frames, self.appended = 1, 0
+        self.frames, self.appended, self.replayed = 1, 0, False
         self.parts: list[Part] = []
         self.frame_width = 0
         for path, leaf in sorted(leaves(space, "observation"), key=lambda entry: _is_bytes(entry[1])):
@@ -74,10 +75,10 @@ class StateCodec:
     def width(self) -> int:
         return self.frames * self.frame_width + self.appended
 
-    def widened(self, frames: int | None = None, appended: int = 0) -> "StateCodec":
+    def widened(self, frames: int | None = None, appended: int = 0, replayed: bool = False) -> "StateCodec":
         """A copy that describes stacked states, or states with more features after them."""
         codec = copy.copy(self)
-        codec.frames, codec.appended = frames or self.frames, appended
+        codec.frames, codec.appended, codec.replayed = frames or self.frames, appended, replayed
         return codec
 
     def float_entries(self, states: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def _json(value: Any) -> bytes:
-    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n"
+    return json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:

@@ -127,7 +127,7 @@ def test_a_loss_that_is_not_finite_stops_the_run():
     ("name", "agent", "problem"),
     [
         ("PPO", {"memory": {"name": "Replay"}}, "PPO is on-policy"),
-        ("DQN", {"memory": {"name": "OnPolicyReplay", "batch_size": None}}, "batch_size: unknown key"),
+        ("DQN", {"memory": {"name": "OnPolicyReplay"}}, "DQN is off-policy"),
         ("Reinforce", {"memory": {"name": "OnPolicyBatchReplay"}}, "needs whole episodes"),
         ("PPO", {"net": {"type": "DuelingMLPNet"}}, "Use MLPNet"),
         ("PPO", {"net": {"type": "ConvNet"}}, "no image that these layers fit"),
@@ -138,9 +138,39 @@ def test_a_loss_that_is_not_finite_stops_the_run():
         ("DQN", {"net": {"optim_spec": {"name": "LBFGS"}}}, "LBFGS cannot train"),
         ("DQN", {"net": {"lr_scheduler_spec": {"name": "ReduceLROnPlateau"}}}, "cannot follow a frame count"),
         ("ACKTR", {"net": {"optim_spec": {"name": "Adam"}}}, "one SGD"),
+        ("SoftActorCritic", {"critic_net": {"polyak_coef": 0}}, "critic_net.polyak_coef: 0 would freeze"),
         ("CrossQ", {"critic_net": {"batch_norm": False}}, "diverges without it"),
     ],
 )
 def test_a_combination_that_cannot_work_is_refused(name, agent, problem):
     with pytest.raises(SpecError, match=problem):
         session_of(blocks(name, agent=agent))
+
+
+@pytest.mark.parametrize("keys", [{"normalize_obs": True}, {"frame_op_len": 2}], ids=str)
+@pytest.mark.parametrize("net", [{"batch_norm": True}, RNN | {"batch_norm": True}])
+def test_running_statistics_never_move_between_acting_and_learning(net, keys):
+    agent = {"net": net | {"actor_init_std": 1, "optim_spec": {"lr": 0}}}
+    session = play(blocks("PPO", "CartPole-v1", 256, num_envs=4, agent=agent, **keys), 64)
+    ppo = algorithm_of(session)
+    ppo.report()
+    advance(session, 256)
+    assert ppo.report()["approx_kl"] == pytest.approx(0, abs=1e-7)
+    assert ppo.actor.net.layers[0].count == 4
+    assert len(ppo.carriers) == (2 if "type" in net else 0)
+
+
+def test_each_target_follows_its_own_nets_settings():
+    session = play(blocks("TD3", "Pendulum-v1", agent={"critic_net": {"polyak_coef": 0.5}}), 1)
+    td3 = algorithm_of(session)
+    for optimizer, target in zip(td3.optimizers, (td3.target_actor, td3.target_critics), strict=True):
+        optimizer.weights.flat.fill_(1)
+        target.weights.flat.zero_()
+    advance(session, 2)
+    assert [td3.target_actor.weights.flat[0], td3.target_critics.weights.flat[0]] == pytest.approx([0.05, 0.5])
+
+
+def test_a_net_for_images_takes_its_own_keys_without_being_named():
+    agent = {"algorithm": {"name": "PPO"}, "net": {"fc_hid_layers": [8], "critic_optim_spec": {"name": "Adadelta"}}}
+    resolved = session_of(blocks(env="ALE/Pong-v5") | {"agent": agent}).spec.agent[0]
+    assert (resolved.net.type, resolved.net.shared, resolved.critic_net.optim_spec.lr) == ("ConvNet", False, 1.0)

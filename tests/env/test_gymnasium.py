@@ -130,3 +130,45 @@ def test_a_recorded_episode_is_what_plain_gymnasium_gives():
 @pytest.mark.parametrize("name", ["HalfCheetah-v5", "LunarLander-v3", "Blackjack-v1", "Taxi-v4"])
 def test_real_environments_train(name):
     assert algorithm_of(play(blocks("PPO", name, 64))).updates == 16
+
+
+@pytest.mark.parametrize("name", ["Random", "PPO"])
+def test_a_dict_mask_follows_the_order_of_its_space(name, tmp_path):
+    assert session_of(blocks(name, "DictMask", 50), tmp_path).run()["status"] == "finished"  # the environment asserts
+
+
+def test_what_an_environment_draws_besides_its_own_generator_is_seeded_too(tmp_path):
+    def digest(folder, stepping, **meta):
+        spec = blocks("PPO", "SelfSampling", 64, num_envs=2, stepping=stepping, meta=meta)
+        return session_of(spec, tmp_path / folder).run()["sessions"][0]["weights_sha256"]
+
+    assert digest("a", "process") == digest("b", "process", eval_frequency=20) == digest("c", "workers")
+
+
+@pytest.mark.parametrize(
+    ("keys", "error", "message"),
+    [
+        ({"fault": "reset"}, slm_lab.SpecError, r"reset should return \(observation, info\)"),
+        ({"fault": "shape"}, slm_lab.SpecError, r"shape \(2,\), but its space is"),
+        ({"fault": "step"}, slm_lab.RunError, "step should return five values"),
+        ({"fault": "late mask"}, slm_lab.RunError, "but reset does not"),
+        ({"env": "FrozenLake-v1", "map_name": "9x9"}, slm_lab.SpecError, "kwargs: FrozenLake-v1 cannot be built"),
+        (
+            {"env": "CartPole-v1", "wrappers": ["ClipAction"]},
+            slm_lab.SpecError,
+            "wrappers.0: ClipAction cannot be built",
+        ),
+    ],
+)
+def test_a_common_mistake_in_an_environment_is_named(keys, error, message):
+    with pytest.raises(error, match=message):
+        play(blocks(**{"env": "OldStyle", **keys}))
+
+
+def test_wrappers_get_the_tuples_and_arrays_that_json_lacks():
+    wrappers = [
+        {"name": "ReshapeObservation", "shape": [3, 1]},
+        {"name": "RescaleAction", "min_action": [0], "max_action": [1]},
+    ]
+    group = play(blocks(env="Pendulum-v1", frames=2, wrappers=wrappers)).aeb_space.groups[0]
+    assert (group.states.shape, group.actions.low.tolist()) == ((3, 1), [0])

@@ -164,3 +164,8 @@ def test_a_trial_runs_distinct_seeds_each_of_which_can_be_run_alone(tmp_path):
     _, alone = run(blocks("PPO", "CartPole-v1", 64, meta={"seed": second["seed"]}), tmp_path / "alone")
     assert first["weights_sha256"] != second["weights_sha256"] == alone["weights_sha256"]
     assert len(slm_lab.load_run(tmp_path / "trial", session=1)) == 1
+
+
+def test_the_recorded_spec_keeps_infinities_and_arrays(tmp_path):
+    run(blocks(frames=1, max_t=1, kwargs={"length": np.inf, "truncate": np.array([1])}), tmp_path)
+    assert slm_lab.load_spec(tmp_path / "spec.json", "spec").env[0].kwargs == {"length": np.inf, "truncate": [1]}

@@ -76,3 +76,24 @@ def test_a_retired_id_gives_the_set_that_fixes_it(retired, current):
 def test_a_recurrent_net_with_a_replay_reads_the_last_seq_len_states():
     session = play(blocks("DQN", frames=2, length=9, agent={"net": {"type": "RecurrentNet", "seq_len": 4}}))
     assert session.aeb_space.state[0, 0, 0].ravel().tolist() == [0, 0, 1, 2]
+
+
+def test_the_critics_optimiser_takes_nothing_from_the_actors():
+    net = {"actor_optim_spec": {"name": "AdamW", "weight_decay": 0.5}, "critic_optim_spec": {"name": "AdamW"}}
+    optimizers = algorithm_of(session_of(spec_with({"name": "PPO"}, net))).optimizers
+    assert [own.settings.weight_decay for own in optimizers] == [0.5, 0.01]
+
+
+def test_one_agents_keys_change_only_its_own_environments():
+    agents = [
+        {"algorithm": {"name": "PPO", "normalize_state": True}},
+        {"algorithm": {"name": "DQN"}, "net": {"type": "RecurrentNet"}},
+    ]
+    env = {"name": "CartPole-v1", "max_frame": 10, "num_envs": None}
+    spec = slm_lab.Spec.parse({"agent": agents, "env": [env, env], "body": {"product": "inner"}})
+    assert [(own.normalize_obs, own.frames) for own in spec.env] == [(True, 1), (False, 8)]
+
+
+def test_a_key_that_another_overrules_is_listed(caplog):
+    session_of(spec_with({"name": "ActorCritic", "lam": 0.9, "num_step_returns": 5}))
+    assert "agent.algorithm.num_step_returns" in caplog.text

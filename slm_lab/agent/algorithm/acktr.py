@@ -46,6 +46,9 @@ class ACKTR(ActorCritic):
             raise SpecError(
                 "K-FAC steps both nets with one SGD, which takes lr, momentum and weight_decay", "net", "optim_spec"
             )
+        for key in ("lr_scheduler_spec", "clip_grad_val"):
+            if getattr(net, key) != getattr(critic, key):
+                raise SpecError("K-FAC steps both nets together. Set this in net.", "critic_net", key)
         for key in ("batch_norm", "layer_norm"):
             if getattr(net, key, False) or getattr(critic, key, False):
                 raise SpecError("K-FAC has no factors for normalisation layers. Use ActorCritic.", "net", key)

@@ -1,5 +1,6 @@
 """Advantage actor-critic, A2C (Mnih et al. 2016, arXiv:1602.01783)."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -27,6 +28,12 @@ class ActorCriticSettings(AdvantageSettings):
     @property
     def horizon(self) -> int:
         return self.num_step_returns if self.lam is None and self.num_step_returns else self.training_frequency
+
+    def idle_keys(self) -> Iterable[str]:
+        if self.num_step_returns and self.lam is not None:
+            yield "num_step_returns"
+        elif self.training_frequency not in (self.horizon, type(self).model_fields["training_frequency"].default):
+            yield "training_frequency"
 
     def updates_per_frame(self, rows: int, episodic: bool) -> float | None:
         return None if episodic else 1 / (self.horizon * rows)

@@ -21,6 +21,10 @@ class AlgorithmSettings(ScheduledSettings):
     name: str
     """A built-in algorithm, or `package.module:Class`."""
 
+    def idle_keys(self) -> Iterable[str]:
+        """Keys that were set, but that other settings leave with no effect."""
+        return ()
+
     def updates_per_frame(self, rows: int, episodic: bool) -> float | None:
         """Optimiser steps for each transition, with this many rows acting. None if the settings do not fix it."""
         return None

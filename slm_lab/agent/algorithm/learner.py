@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from slm_lab.agent.normalize import RewardScaler, StateReader
 from slm_lab.agent.schedules import Hyper
 from slm_lab.compute.optimizers import Optimizer
 from slm_lab.compute.step import Batch, Step, as_batch
+from slm_lab.compute.weights import Target
 from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.space.volume import DataSpace
@@ -89,7 +91,6 @@ class Learner(Algorithm):
         self._rates: list[tuple[np.ndarray, Callable[[int], float]]] = []
         self._act_steps: dict[Group, Step] = {}
         self._update_steps: dict[tuple[Any, int], Step] = {}
-        self._modal: list[nn.Module] | None = None
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         """Return "action", and any other columns to keep with it. Without noise, act greedily."""
@@ -121,9 +122,8 @@ class Learner(Algorithm):
         """A new net, as the spec describes it. Its states may have more features `appended`."""
         settings = self.critic_settings if critic else self.net_settings
         with under("critic_net" if settings is not self.net_settings else "net"):
-            net = NETS.find(settings.type)(settings, self.context.states.widened(appended=appended))
-            if net.carry_size and not self.memory.on_policy:
-                raise SpecError("a recurrent net that learns from a replay needs env.frame_op_len of 2 or more", "type")
+            states = self.context.states.widened(appended=appended, replayed=not self.memory.on_policy)
+            net = NETS.find(settings.type)(settings, states)
         if net.carry_size:
             net.carry_key = f"carry{len(self.carriers)}"
             self.carriers.append(net)
@@ -141,14 +141,17 @@ class Learner(Algorithm):
         return optimizer
 
     @contextmanager
-    def evaluating(self, net: nn.Module) -> Iterator[None]:
-        """Within an update: run a net as it acts, on its running statistics."""
-        parts = list(net.modules())
-        _set_training(parts, False)
+    def in_mode(self, training: bool, net: nn.Module | None = None) -> Iterator[None]:
+        """Put a net, or all but the target nets, in training or evaluation mode for a while.
+
+        They are otherwise in evaluation mode, except during an off-policy update.
+        """
+        parts = self._modal if net is None else list(net.modules())
+        _set_training(parts, training)
         try:
             yield
         finally:
-            _set_training(parts, True)
+            _set_training(parts, not training)
 
     def sample(self) -> Columns:
         """The memory's next batch, with rewards as they are to be learned."""
@@ -159,7 +162,7 @@ class Learner(Algorithm):
         function = update or self.update
         key = function, len(columns.get("state", ()))
         if key not in self._update_steps:
-            self._update_steps[key] = self._make_step(function.__name__, self._in_training(function), columns)
+            self._update_steps[key] = self._make_step(function.__name__, self._prepared(function), columns)
         results = self._update_steps[key](columns)
         progress = self.progress
         for name, result in results.items():
@@ -225,12 +228,15 @@ class Learner(Algorithm):
             return None
         for lr, rate in self._rates:
             lr[()] = rate(frame)
-        if self.state_moments:
-            self.reader.refresh()
         if self.rewards.needed:
             self.rewards.refresh()
-        self.learn()
+        self.refresh_and_learn()
         return progress.loss
+
+    def refresh_and_learn(self) -> None:
+        if self.state_moments:
+            self.reader.refresh()
+        self.learn()
 
     def report(self) -> dict[str, float]:
         """The current schedules, and the mean of each statistic since the last log point."""
@@ -257,7 +263,7 @@ class Learner(Algorithm):
                     decision |= {key: batch[key] for key in (net.carry_key, f"next_{net.carry_key}")}
             return decision | {"action": decision["action"].reshape(group.rows.action.shape)}
 
-        self._set_training(False)
+        self.eval()
         widths = {net.carry_key: net.carry_size for net in self.carriers} | (
             {} if greedy else {"noise": self.noise_size}
         )
@@ -279,22 +285,18 @@ class Learner(Algorithm):
         read = self._modules["reader"].forward  # type: ignore[union-attr]
         return batch | {name: read(batch[name]) for name in ("state", "next_state") if name in batch}
 
-    def _in_training(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+    def _prepared(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
         def run(batch: Batch) -> Batch:
-            self._set_training(True)
-            try:
-                with torch.enable_grad():
-                    return update(self._read(batch))
-            finally:
-                self._set_training(False)
+            # On-policy, an update must see the very policy that acted.
+            with nullcontext() if self.memory.on_policy else self.in_mode(training=True), torch.enable_grad():
+                return update(self._read(batch))
 
         return run
 
-    def _set_training(self, training: bool) -> None:
-        """Nets are in training mode only during an update, and target nets never."""
-        if self._modal is None:
-            self._modal = [module for module in self.modules() if module.training]
-        _set_training(self._modal, training)
+    @cached_property
+    def _modal(self) -> list[nn.Module]:
+        targets = {part for module in self.modules() if isinstance(module, Target) for part in module.modules()}
+        return [module for module in self.modules() if module not in targets]
 
 
 def _set_training(modules: list[nn.Module], training: bool) -> None:

@@ -58,10 +58,10 @@ class OffPolicy(Learner):
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
-        self.periods = {"training": 0, "target": 0}  # how many of each have passed
+        self.periods = [0]  # how many have passed: of training, and then of each target net
         self.saved += ("periods",)
         self.value_loss = self.critic_settings.loss_spec.build()
-        self._targets: list[Target] = []
+        self._targets: list[tuple[Target, Any]] = []
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:
@@ -69,9 +69,11 @@ class OffPolicy(Learner):
         if MEMORIES.find(agent.memory.name).on_policy:
             problem = f"{agent.algorithm.name} is off-policy, and cannot learn from {agent.memory.name}"
             raise SpecError(f"{problem}. Use Replay.", "memory", "name")
-        if agent.net.polyak_coef == 0 and "polyak_coef" not in cls.idle_net_keys(agent.net):
-            problem = "0 would freeze the target net, as this is the online net's weight"
-            raise SpecError(f'{problem}. Use 0.005, or "update_type": "replace".', "net", "polyak_coef")
+        for key in ("net", "critic_net"):
+            net = getattr(agent, key)
+            if net and net.polyak_coef == 0 and "polyak_coef" not in cls.idle_net_keys(net):
+                problem = "0 would freeze the target net, as this is the online net's weight"
+                raise SpecError(f'{problem}. Use 0.005, or "update_type": "replace".', key, "polyak_coef")
 
     @classmethod
     def idle_net_keys(cls, net: Any) -> Iterable[str]:
@@ -82,10 +84,12 @@ class OffPolicy(Learner):
             *(["polyak_coef"] if net.update_type == "replace" else []),
         }
 
-    def make_target(self, net: nn.Module, optimizer: Optimizer) -> Target:
+    def make_target(self, net: nn.Module, optimizer: Optimizer, critic: bool = False) -> Target:
         """A copy of the net that `optimizer` trains, which follows it as the spec says. Keep it as an attribute."""
-        self._targets.append(Target(net, optimizer.weights))
-        return self._targets[-1]
+        target = Target(net, optimizer.weights)
+        self._targets.append((target, self.critic_settings if critic else self.net_settings))
+        self.periods.append(0)
+        return target
 
     def fit(self, q: Tensor, next_value: Tensor, batch: Batch) -> Batch:
         """The "loss" of estimates [N], or [2, N], against their TD target. Also each one's "error", for priorities."""
@@ -98,9 +102,9 @@ class OffPolicy(Learner):
 
     def ready(self) -> bool:
         period = self.progress.transitions // self.settings.training_frequency
-        if period == self.periods["training"]:
+        if period == self.periods[0]:
             return False
-        self.periods["training"] = period
+        self.periods[0] = period
         return self.progress.frame > self.settings.training_start_step
 
     def learn(self) -> None:
@@ -122,9 +126,8 @@ class OffPolicy(Learner):
 
     def space_update(self, body_a: DataSpace, frame: int) -> float | None:
         loss = super().space_update(body_a, frame)
-        net = self.net_settings
-        if passed := frame // net.update_frequency - self.periods["target"]:
-            self.periods["target"] += passed
-            for target in self._targets:
+        for index, (target, net) in enumerate(self._targets, start=1):
+            if passed := frame // net.update_frequency - self.periods[index]:
+                self.periods[index] += passed
                 target.follow(1 - (1 - net.polyak_coef) ** passed if net.update_type == "polyak" else 1.0)
         return loss

@@ -1,6 +1,7 @@
 """The base of algorithms that learn from each rollout once."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from slm_lab.agent.algorithm.learner import Learner, following
 from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.net.base import Net
 from slm_lab.compute.step import Batch
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError
@@ -21,6 +23,7 @@ class OnPolicy(Learner):
     """Its settings have a `horizon`: the steps of each row in a rollout, or with OnPolicyReplay its episodes."""
 
     unread_net_keys: tuple[str, ...] = ("update_type", "update_frequency", "polyak_coef")
+    _seen: Columns = {}  # the percepts of the rollout being learned from
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:
@@ -31,6 +34,31 @@ class OnPolicy(Learner):
 
     def ready(self) -> bool:
         return self.memory.ready()
+
+    def sample(self) -> Columns:
+        rollout = super().sample()
+        self._seen = self.percepts(rollout)
+        return rollout
+
+    def refresh_and_learn(self) -> None:
+        """Statistics are part of the policy, so they move after it has learned from what it did, and not before.
+
+        The first rollout is the exception: it was played with no statistics at all.
+        """
+        if not self.updates:
+            self.reader.refresh()
+        self.learn()
+        self.reader.refresh()
+        if self._normalizing and len(self._seen.get("state", ())) > 1:
+            with self.in_mode(training=True):
+                for net in self._normalizing:
+                    self.infer(net, self._seen)
+        self._seen = {}
+
+    @cached_property
+    def _normalizing(self) -> list[Net]:
+        """The nets that keep running statistics."""
+        return [net for net in self.modules() if isinstance(net, Net) and list(net.buffers())]
 
     def percepts(self, rollout: Columns) -> Columns:
         """The columns that nets read."""

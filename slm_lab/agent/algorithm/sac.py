@@ -56,7 +56,7 @@ class SoftActorCritic(OffPolicy):
         self.actor_optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
         if self.has_target:
-            self.target = self.make_target(self.critics, self.critic_optimizer)
+            self.target = self.make_target(self.critics, self.critic_optimizer, critic=True)
         self.temperature = nn.ParameterList([torch.tensor([math.log(settings.alpha_init)])])
         lr = self.net_settings.optim_spec.lr if settings.alpha_lr is None else settings.alpha_lr
         self.temperature_optimizer = Optimizer([self.temperature], Adam(name="Adam", lr=lr), None)
@@ -113,7 +113,7 @@ class SoftActorCritic(OffPolicy):
 
     def update_actor(self, batch: Batch) -> Batch:
         action, log_prob = self.draw(batch, batch["noise"][1])
-        with self.evaluating(self.critics):
+        with self.in_mode(training=False, net=self.critics):
             actor_loss = -self.soft_value(self.critics(batch["state"], action), log_prob).mean()
         self.actor_optimizer.minimize(actor_loss)
 

@@ -50,7 +50,7 @@ class TD3(OffPolicy):
         self.actor_optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
         self.target_actor = self.make_target(self.actor, self.actor_optimizer)
-        self.target_critics = self.make_target(self.critics, self.critic_optimizer)
+        self.target_critics = self.make_target(self.critics, self.critic_optimizer, critic=True)
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         action = self.actor(batch)
@@ -74,7 +74,7 @@ class TD3(OffPolicy):
 
     def update(self, batch: Batch) -> Batch:
         fit = self.update_critics(batch)
-        with self.evaluating(self.critics):
+        with self.in_mode(training=False, net=self.critics):
             actor_loss = -self.critics.first(batch["state"], self.actor(batch)).mean()
         self.actor_optimizer.minimize(actor_loss)
         return fit | {"actor_loss": actor_loss}

@@ -73,7 +73,7 @@ class Cell(nn.Module):
 class RecurrentNet(Net):
     """Dense layers, then recurrent cells.
 
-    On stacked frames it reads the stack, from a zero carry. Otherwise its carry lasts the whole episode: it reads
+    From a replay it reads a state's frames in turn, from a zero carry. Otherwise its carry lasts the episode: it reads
     `batch[carry_key]` and leaves the new one in `batch["next_" + carry_key]`. A batch with a `restart` column is
     sequences of `seq_len` steps, and any other is single steps.
     """
@@ -82,20 +82,21 @@ class RecurrentNet(Net):
 
     def __init__(self, settings: RecurrentSettings, states: StateCodec) -> None:
         super().__init__(settings, states)
-        self.encoder = ImageEncoder(self, states, frames=1) if settings.conv_hid_layers else None
-        self.layers, inputs = dense_stack(
-            self, (self.encoder.width if self.encoder else states.frame_width) + states.appended, settings.fc_hid_layers
-        )
+        self._frames = 1 if states.replayed else states.frames  # that go into one step
+        self.encoder = ImageEncoder(self, states, self._frames) if settings.conv_hid_layers else None
+        inputs = self.encoder.width if self.encoder else self._frames * states.frame_width
+        self.layers, inputs = dense_stack(self, inputs + states.appended, settings.fc_hid_layers)
         self.width = settings.rnn_hidden_size
         widths = [inputs] + [self.width] * (settings.rnn_num_layers - 1)
         self.cells = nn.ModuleList(Cell(self, own, self.width, settings.cell_type == "LSTM") for own in widths)
         self._size = len(widths) * self.width * (1 + (settings.cell_type == "LSTM"))
-        self.carry_size = self._size if states.frames == 1 and not states.appended else 0
+        self.carry_size = 0 if states.replayed else self._size
 
     def forward(self, batch: Batch) -> Tensor:
         frames, appended = self.split(batch["state"])
-        count, steps, restart = len(frames), frames.shape[1], None
-        features = self.encoder(frames.flatten(0, 1)[:, None]) if self.encoder else frames.flatten(0, 1)
+        count, steps, restart = len(frames), frames.shape[1] // self._frames, None
+        frames = frames.reshape(count * steps, self._frames, -1)
+        features = self.encoder(frames) if self.encoder else frames.flatten(1)
         if appended is not None:
             features = torch.cat([features, appended[:, None].expand(-1, steps, -1).flatten(0, 1)], 1)
         features = self.layers(features).float()

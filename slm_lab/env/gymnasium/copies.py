@@ -10,7 +10,8 @@ from slm_lab.env.gymnasium.info import InfoReader
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import ORDINARY, Allocator, Extras, Rows
-from slm_lab.space.seeds import derive_seed
+from slm_lab.space.seeds import GlobalGenerators, derive_seed
+from slm_lab.spec.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Blueprint:
     info: InfoReader
     count: int
     one_episode: bool
+    seed: int
 
     @property
     def extras(self) -> Extras:
@@ -40,10 +42,13 @@ class Copies:
 
     def __init__(self, plan: Blueprint, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> None:
         self.plan, self.rows, self._start = plan, rows[start:stop], start
-        self.envs = [plan.factory(render_mode if row == 0 else None) for row in range(start, stop)]
+        self.envs = []
+        for row in range(start, stop):
+            GlobalGenerators.seed(derive_seed(plan.seed, row))  # so that a copy is the same in any process
+            self.envs.append(plan.factory(render_mode if row == 0 else None))
         self._playing = list(enumerate(self.envs))
         self._flagged = False  # whether end flags from the last tick are still up
-        self._unchecked = True  # the first observations of `reset` and of `step` are checked against the space
+        self._unchecked = True  # what the first `step` returns is checked
 
     def reset(self, seed: int) -> None:
         self._playing = list(enumerate(self.envs))
@@ -51,7 +56,7 @@ class Copies:
         self.rows.info[:] = np.nan
         for row in range(len(self.envs)):
             try:
-                self._begin(row, derive_seed(seed, self._start + row), check=True)
+                self._begin(row, derive_seed(seed, self._start + row))
             except Exception as error:
                 error.row = self._start + row  # type: ignore[attr-defined]
                 raise
@@ -67,13 +72,14 @@ class Copies:
         row = 0
         try:
             for row, env in playing:
-                observation, reward, terminated, truncated, info = env.step(actions[row])
+                result = env.step(actions[row])
+                if check:
+                    self._check(result)
+                observation, reward, terminated, truncated, info = result
                 try:
                     rewards[row] = reward
                 except ValueError:  # an array of one
                     rewards[row] = np.asarray(reward).item()
-                if check:
-                    plan.states.check(observation)
                 if terminated or truncated:
                     self._end(row, observation, info, terminated, truncated)
                     continue
@@ -92,10 +98,23 @@ class Copies:
         for env in self.envs:
             env.close()
 
-    def _begin(self, row: int, seed: int | None = None, check: bool = False) -> None:
-        observation, info = self.envs[row].reset(seed=seed)
-        if check:
-            self.plan.states.check(observation)
+    def _check(self, result: Any) -> None:
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            raise RunError("step should return five values: observation, reward, terminated, truncated and info")
+        self.plan.states.check(result[0])
+        self.plan.info.check_step(result[4])
+
+    def _begin(self, row: int, seed: int | None = None) -> None:
+        env = self.envs[row]
+        if seed is not None:  # an environment may draw from its own spaces, which `reset` does not seed
+            spaces = {
+                id(space): space
+                for layer in (env.unwrapped, env)
+                for space in (layer.observation_space, layer.action_space)
+            }
+            for index, space in enumerate(spaces.values()):
+                space.seed(derive_seed(seed, "space", index))
+        observation, info = env.reset(seed=seed)
         self.plan.states.write(self.rows.state, row, observation)
         if self.plan.info.needed:
             self.plan.info.read(info, self.rows, row)

@@ -5,16 +5,18 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
+from gymnasium.vector.utils import iterate
 
 from slm_lab.env.base import Env, Purpose
 from slm_lab.env.gymnasium.copies import Blueprint, Copies
 from slm_lab.env.gymnasium.factory import Factory
-from slm_lab.env.gymnasium.info import InfoReader, flat_mask
+from slm_lab.env.gymnasium.info import InfoReader
 from slm_lab.env.gymnasium.pool import Pool
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.gymnasium.vector import Vector, row_info
@@ -108,8 +110,9 @@ class GymnasiumEnv(Env):
 
     def _as_vector(self, factory: Factory, count: int) -> Vector:
         env = factory.vector(count, self.purpose.processes)
-        info = row_info(env.reset(seed=0)[1], 0)
-        self._draw_up(factory, count, env.single_observation_space, env.single_action_space, info)
+        observations, info = env.reset(seed=0)
+        first = next(iterate(env.observation_space, observations)), row_info(info, 0)
+        self._draw_up(factory, count, env.single_observation_space, env.single_action_space, first)
         self.stepping = "through its vector entry point"
         return Vector(self._plan, self._plan.allocate(), env)
 
@@ -119,7 +122,7 @@ class GymnasiumEnv(Env):
         if wanted or stepping == "process" or os.name != "posix":
             processes = 1
         with closing(factory()) as probe:
-            self._draw_up(factory, count, probe.observation_space, probe.action_space, probe.reset(seed=0)[1])
+            self._draw_up(factory, count, probe.observation_space, probe.action_space, probe.reset(seed=0))
             self._render_mode = wanted if wanted in probe.metadata.get("render_modes", ()) else None
             if stepping == "auto" and processes > 1 and not self._suits_workers(probe, count):
                 processes = 1
@@ -130,17 +133,21 @@ class GymnasiumEnv(Env):
             return Pool(self._plan, processes)
         return Copies(self._plan, self._plan.allocate(), 0, count, self._render_mode)
 
-    def _draw_up(self, factory: Factory, count: int, observations: Any, actions: Any, info: dict[str, Any]) -> None:
+    def _draw_up(self, factory: Factory, count: int, observations: Any, actions: Any, first: Any) -> None:
+        """Plan the rows, from the spaces and from what one copy's first `reset` returned."""
         with under("name"):
+            if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
+                raise SpecError(f"its reset should return (observation, info), but returned a {type(first).__name__}")
             states, codec = StateCodec(observations), ActionCodec(actions)
-            masked = "action_mask" in info and bool(codec.branches)
-            if masked and (size := flat_mask(info["action_mask"]).size) != sum(codec.branches):
-                raise SpecError(
-                    f'its info["action_mask"] has {size} entries, but {actions} has {sum(codec.branches)} choices'
-                )
-        lives = bool(factory.atari) and self.settings.life_loss_info and not self.purpose.evaluation
-        reader = InfoReader(self.settings.info_keys, codec.branches, masked, lives)
-        self._plan = Blueprint(factory, states, codec, reader, count, self.purpose.evaluation)
+            masked = "action_mask" in first[1] and bool(codec.branches)
+            lives = bool(factory.atari) and self.settings.life_loss_info and not self.purpose.evaluation
+            reader = InfoReader(self.settings.info_keys, codec, masked, lives)
+            self._plan = Blueprint(factory, states, codec, reader, count, self.purpose.evaluation, self.purpose.seed)
+            try:
+                states.check(first[0])
+                reader.read(first[1], replace(self._plan, count=1).allocate(), 0)
+            except RunError as error:
+                raise SpecError(f"after a reset, {error}") from None
 
     def _suits_workers(self, probe: gymnasium.Env, count: int) -> bool:
         """Time a spare copy. The answer changes only the speed: workers give the same results."""
@@ -153,7 +160,7 @@ class GymnasiumEnv(Env):
         times: list[float] = []
         while len(times) < 20 and sum(times) < 0.1:
             action, started = probe.action_space.sample(), time.perf_counter()
-            ended = any(probe.step(action)[2:4])
+            ended = any(probe.step(action)[2:-1])
             times.append(time.perf_counter() - started)
             if ended:
                 break

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
-from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.errors import Key, SpecError, show, suggest, under
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 # `gymnasium.make` takes these itself.
@@ -58,7 +59,8 @@ class Factory:
         self.wrappers = []
         for index, wrapper in enumerate(settings.wrappers):
             with under("wrappers", index):
-                self.wrappers.append((wrapper.find(), wrapper.kwargs))
+                found = wrapper.find()
+                self.wrappers.append((found, _as_annotated(found, wrapper.kwargs)))
                 _check_arguments(wrapper.name, *self.wrappers[-1], positional=1)
 
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
@@ -69,14 +71,20 @@ class Factory:
             env = gymnasium.wrappers.HumanRendering(env) if render_mode == "human" else env
         elif isinstance(self.source, EnvSpec):
             unlimited = {"max_episode_steps": -1} if self.max_t else {}
-            with self._naming_the_extra():
+            with _blaming(self._entry, self.name, "kwargs"), self._naming_the_extra():
                 env = gymnasium.make(self.source, **({"disable_env_checker": True} | kwargs | unlimited))
         else:
             env = self.source(**kwargs)
         if not isinstance(env, gymnasium.Env):
             raise SpecError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env", "name")
-        for wrapper, arguments in self.wrappers:
-            env = wrapper(env, **copy.deepcopy(arguments))
+        for key in ("observation_space", "action_space"):
+            if not hasattr(env, key):
+                raise SpecError(f"{self.name} has no {key}", "name")
+            if isinstance(shared := getattr(type(env.unwrapped), key, None), gymnasium.Space):
+                vars(env.unwrapped).setdefault(key, copy.deepcopy(shared))  # each copy seeds its own
+        for index, (wrapper, arguments) in enumerate(self.wrappers):
+            with _blaming(wrapper, wrapper.__name__, "wrappers", index):
+                env = wrapper(env, **copy.deepcopy(arguments))
         return gymnasium.wrappers.TimeLimit(env, self.max_t) if self.max_t else env
 
     def vector(self, count: int, threads: int) -> VectorEnv:
@@ -99,16 +107,41 @@ class Factory:
                     raise SpecError(f'{self.name} needs an extra: pip install ".[{extra}]"', "name") from None
             raise SpecError(f"{self.name} needs more packages: {error}", "name") from None
         except ImportError as error:
-            if not str(getattr(self._entry, "__module__", self._entry)).startswith("gymnasium."):
+            if not _is_gymnasiums(self._entry):
                 raise
             raise SpecError(f"Gymnasium cannot build {self.name}: {error}", "name") from None
+
+
+def _is_gymnasiums(code: Any) -> bool:
+    return str(getattr(code, "__module__", code)).startswith("gymnasium.")
+
+
+@contextmanager
+def _blaming(code: Any, name: str, *path: Key) -> Iterator[None]:
+    """If Gymnasium's own constructor raises, its arguments are at fault. The user's code keeps its traceback."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AssertionError) as error:
+        if isinstance(error, SpecError) or not _is_gymnasiums(code):
+            raise
+        raise SpecError(f"{name} cannot be built like this ({type(error).__name__}: {error})", *path) from None
+
+
+def _as_annotated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has only lists. Make each the tuple or array that its parameter's annotation asks for."""
+    parameters, converted = inspect.signature(function).parameters, dict(given)
+    for key, value in given.items():
+        wanted = str(parameters[key].annotation).lower() if key in parameters and isinstance(value, list) else ""
+        if "ndarray" in wanted or "tuple" in wanted:
+            converted[key] = np.array(value, np.float32) if "ndarray" in wanted else tuple(value)
+    return converted
 
 
 def _check_arguments(name: str, function: Callable[..., Any], given: Mapping[str, Any], positional: int = 0) -> None:
     parameters = list(inspect.signature(function).parameters.values())[positional:]
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if takes_any and isinstance(function, type) and function.__module__.startswith("gymnasium."):
+    if takes_any and isinstance(function, type) and _is_gymnasiums(function):
         # Gymnasium's own classes pass further arguments up to their base class, and no further.
         named = {**inspect.signature(function.__mro__[1]).parameters, **named}
         named, takes_any = (

@@ -4,26 +4,49 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.leaves import choices, leaves
 from slm_lab.space.rows import Rows
 from slm_lab.spec.errors import RunError
 
 
-def flat_mask(mask: Any) -> np.ndarray:
-    """A mask for all branches at once, from one array or from a tuple or dict of them. Continuous parts have None."""
-    parts = [mask[key] for key in sorted(mask)] if isinstance(mask, Mapping) else mask
-    if isinstance(parts, list | tuple) and not all(np.isscalar(part) for part in parts):
-        return np.concatenate([flat_mask(part) for part in parts if part is not None])
-    return np.ravel(parts).astype(bool)
+def flat_mask(mask: Any, space: spaces.Space) -> np.ndarray:
+    """A mask for all branches at once, from one array or from a tuple or dict laid out like the action space."""
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        parts = [(mask.get(key), inner) for key, inner in space.items()]
+    elif isinstance(mask, list | tuple) and not all(np.isscalar(part) for part in mask):
+        inners = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else [None] * len(mask)
+        parts = list(zip(mask, inners, strict=True))
+    else:
+        return np.ravel(mask).astype(bool)
+    return np.concatenate([_part_of_mask(part, inner) for part, inner in parts])
+
+
+def _part_of_mask(mask: Any, space: Any) -> np.ndarray:
+    """A part with no mask is all legal. A continuous part has no entries."""
+    if space is None:
+        return flat_mask(mask, space)
+    size = sum(int(choices(leaf)[0].sum()) for _, leaf in leaves(space, "action") if not isinstance(leaf, spaces.Box))
+    flat = np.ones(size, bool) if mask is None or not size else flat_mask(mask, space)
+    if flat.size != size:
+        raise RunError(f'a part of info["action_mask"] has {flat.size} entries, but {space} has {size} choices')
+    return flat
 
 
 class InfoReader:
     """Copies from `info` into rows."""
 
-    def __init__(self, keys: Sequence[str], branches: Sequence[int], masked: bool, lives: bool) -> None:
+    def __init__(self, keys: Sequence[str], actions: ActionCodec, masked: bool, lives: bool) -> None:
         self.keys, self.masked, self.lives = list(keys), masked, lives
         self.needed = masked or lives or bool(keys)
-        self._starts = np.cumsum([0, *branches[:-1]])
+        self._discrete = bool(actions.branches)
+        self._space, self._starts = actions.space, np.cumsum([0, *actions.branches[:-1]])
+
+    def check_step(self, info: Mapping[str, Any]) -> None:
+        if "action_mask" in info and not self.masked and self._discrete:
+            raise RunError('step gives info["action_mask"], but reset does not. Give it there too.')
 
     def read(self, info: Mapping[str, Any], rows: Rows, row: int) -> None:
         """Take the info of a reset, or of a step after which the episode goes on."""
@@ -54,7 +77,7 @@ class InfoReader:
         """After an episode's last step, a branch may have nothing legal. It then counts as all legal."""
         if "action_mask" not in info and not ended:
             raise RunError('info has no "action_mask", though it had one after the first reset')
-        mask = flat_mask(info["action_mask"]) if "action_mask" in info else np.ones_like(out)
+        mask = flat_mask(info["action_mask"], self._space) if "action_mask" in info else np.ones_like(out)
         if mask.shape != out.shape:
             raise RunError(f'info["action_mask"] has {mask.size} entries, but there are {out.size} choices')
         open_branches = np.logical_or.reduceat(mask, self._starts)

@@ -59,4 +59,6 @@ def _successor(key: str) -> str | None:
         "Deterministic", "NoFrameskip"
     )
     versions = [spec for known, spec in gymnasium.registry.items() if task(known) == wanted and not _is_tombstone(spec)]
+    if wanted != task(key).replace("Deterministic", "NoFrameskip"):  # MuJoCo has Roboschool's and PyBullet's tasks
+        versions = [spec for spec in versions if "mujoco" in str(spec.entry_point)]
     return max(versions, key=lambda spec: spec.version or 0).id if versions else None
