@@ -27,11 +27,11 @@ def code(value: Any) -> str:
 
 
 def table(title: str, model: Any, omit: Iterable[str] = (), note: str = "") -> str:
-    rows = [
-        f"| `{key}` | {'required' if field.is_required() else code(field.default)} | {' '.join((field.description or '').split())} |"
-        for key, field in model.model_fields.items()
-        if key not in omit
-    ]
+    rows = []
+    for key, field in model.model_fields.items():
+        if key not in omit:
+            default = "required" if field.is_required() else code(field.default)
+            rows.append(f"| `{key}` | {default} | {' '.join((field.description or '').split())} |")
     body = "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]) if rows else "It has no keys of its own."
     return "\n\n".join(filter(None, [title, body, note]))
 

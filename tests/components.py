@@ -20,7 +20,7 @@ class Recorder(slm_lab.Algorithm):
         for (e, b), state in slm_lab.ndenumerate_nonan(state_a):
             action_a[e, b] = b % 2
             if greedy:
-                self.first_states.append(float(state[0, 0]))
+                self.first_states.append(float(state.flat[0]))
 
     def space_update(self, body_a, frame):
         for body in slm_lab.nanflatten(body_a):

@@ -50,3 +50,25 @@ class Context:
     def rng(self, name: str) -> np.random.Generator:
         """A random stream that depends only on the session's seed, the agent and `name`."""
         return stream(self.seed, "agent", self.groups[0].a, name)
+
+    def require_same_spaces(self) -> None:
+        """Refuse environments that one net cannot serve."""
+        first, *others = (_traits(group, env) for group, env in zip(self.groups, self.envs, strict=True))
+        for group, traits in zip(self.groups[1:], others, strict=True):
+            for name in (name for name in first if traits[name] != first[name]):
+                raise SpecError(
+                    f"one net cannot serve {self.groups[0].env_name} and {group.env_name}: they differ in their "
+                    f'{name}. Give each an agent of its own, with "body": {{"product": "inner"}}.'
+                )
+
+
+def _traits(group: Group, env: Any) -> dict[str, Any]:
+    states, actions = group.states, group.actions
+    return {
+        "observation shapes": [(*part.path, part.shape) for part in states.parts],
+        "observation types": states.floats,
+        "frame_op_len": states.frames,
+        "actions": (actions.branches, actions.bounded.tolist()),
+        "action masks": "mask" in group.rows.percept,
+        "normalize_obs": env.normalize_obs,
+    }

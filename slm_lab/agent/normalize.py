@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slm_lab.compute.step import Batch
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import Columns
 
@@ -70,6 +71,10 @@ class StateReader(nn.Module):
     def forward(self, state: Tensor) -> Tensor:
         features = self._decode(state)
         return ((features - self.mean) / self.std).clamp(-CLIP, CLIP) if self.moments else features
+
+    def read(self, batch: Batch) -> Batch:
+        """The batch, with its states and next states as nets take them."""
+        return batch | {name: self.forward(batch[name]) for name in ("state", "next_state") if name in batch}
 
     def refresh(self) -> None:
         """Bring `mean` and `std` up to date with the states seen so far."""

@@ -134,13 +134,8 @@ class Session:
         bodies = spec.bodies()
         self._bodies = [[aeb for aeb in bodies if aeb[1] == e] for e in range(len(spec.env))]
         for e, settings in enumerate(spec.env):
-            purpose = Purpose(
-                settings.num_envs,
-                derive_seed(self.seed, "build", e),
-                False,
-                self._processes,
-                "human" if self.dev and has_display() else None,
-            )
+            seed, shown = derive_seed(self.seed, "build", e), "human" if self.dev and has_display() else None
+            purpose = Purpose(settings.num_envs, seed, processes=self._processes, render_mode=shown)
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, self._bodies[e], purpose)
             self.envs.append(self._resources.enter_context(closing(env)))

@@ -129,6 +129,7 @@ class Translation:
         if block.pop("normalize_state", False):
             for env in self._envs:
                 env.setdefault("normalize_obs", True)
+        _drop_nulls(block, "training_frequency")
         if "time_horizon" in fields and "time_horizon" not in block and "training_frequency" in block:
             block["time_horizon"] = block.pop("training_frequency")
         _drop_nulls(block, *(key for key in fields if key.endswith("_spec")))

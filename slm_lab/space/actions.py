@@ -1,6 +1,5 @@
 """From an agent's actions, one dense array whatever the space, to what an environment accepts."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -60,13 +59,13 @@ class ActionCodec:
             return actions[:, 0].copy()
         return nest(self.space, iter(self._decode_leaves(actions)))
 
-    def decode_rows(self, actions: np.ndarray) -> Sequence[Any]:
+    def decode_rows(self, actions: np.ndarray) -> Any:
         """One action a row, as a single environment takes it."""
         if self._plain_index:
-            return actions.ravel().tolist()
+            return actions[:, 0]
         decoded = self._decode_leaves(actions)
         if self._flat:
-            return decoded[0]  # type: ignore[return-value]
+            return decoded[0]
         arrays = [isinstance(leaf, spaces.Box) for leaf in self._leaves]  # a Box of shape () still wants an array
         return [
             nest(

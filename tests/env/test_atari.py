@@ -50,3 +50,13 @@ def test_no_preprocessing_gives_the_emulators_own_screen():
 def test_arguments_that_would_change_the_scores_are_refused():
     with pytest.raises(SpecError, match=r"Use env\.reward_scale"):
         session_of(blocks(env="ALE/Pong-v5", reward_clipping=True))
+
+
+def test_a_policy_that_never_fires_still_finishes_breakout():
+    [episodes] = (
+        session_of(blocks("tests.components:Recorder", "BreakoutNoFrameskip-v4", meta={"eval_episodes": 1}))
+        .evaluators[0]
+        .run(0)
+    )
+    assert episodes["terminated"].all()
+    assert episodes["length"] < 1000

@@ -1,7 +1,7 @@
 """Actor-critic with a Kronecker-factored trust region (Wu et al. 2017, arXiv:1708.05144)."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,7 @@ from slm_lab.compute.kfac import KFAC
 from slm_lab.compute.optimizers import SGD
 from slm_lab.compute.step import Batch
 from slm_lab.spec.errors import SpecError
-from slm_lab.spec.settings import Count, Fraction, Positive
+from slm_lab.spec.settings import Count, Fraction, Positive, with_defaults
 
 
 class ACKTRSettings(ActorCriticSettings):
@@ -30,13 +30,10 @@ class ACKTR(ActorCritic):
     """A2C's loss, descended along its natural gradient."""
 
     Settings = ACKTRSettings
-    defaults: ClassVar[dict[str, Any]] = ActorCritic.defaults | {
-        "net": {
-            "hid_layers_activation": "tanh",
-            "init_fn": "orthogonal_",
-            "optim_spec": {"name": "SGD", "lr": 0.25, "momentum": 0.9},
-        }
-    }
+    defaults = with_defaults(
+        ActorCritic.defaults,
+        {"net": {"clip_grad_val": None, "optim_spec": {"name": "SGD", "lr": 0.25, "momentum": 0.9}}},
+    )
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:

@@ -1,14 +1,14 @@
 """Advantage actor-critic, A2C (Mnih et al. 2016, arXiv:1602.01783)."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
 from slm_lab.agent.algorithm.advantage import AdvantageLearner, AdvantageSettings
 from slm_lab.compute.step import Batch
 from slm_lab.space.rows import Columns
-from slm_lab.spec.settings import Count, Fraction
+from slm_lab.spec.settings import Count, Fraction, with_defaults
 
 
 class ActorCriticSettings(AdvantageSettings):
@@ -41,16 +41,9 @@ class ActorCriticSettings(AdvantageSettings):
 
 class ActorCritic(AdvantageLearner):
     Settings = ActorCriticSettings
-    defaults: ClassVar[dict[str, Any]] = {
-        "memory": {"name": "OnPolicyBatchReplay"},
-        "net": {
-            "hid_layers_activation": "tanh",
-            "init_fn": "orthogonal_",
-            "clip_grad_val": 0.5,
-            "optim_spec": {"name": "RMSprop", "lr": 7e-4, "eps": 1e-5},
-        },
-        "ConvNet": {"hid_layers_activation": "relu", "shared": True},
-    }
+    defaults = with_defaults(
+        AdvantageLearner.defaults, {"net": {"optim_spec": {"name": "RMSprop", "lr": 7e-4, "eps": 1e-5}}}
+    )
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         return {"action": self.actor(batch).sample(noise)}

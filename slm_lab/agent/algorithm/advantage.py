@@ -1,6 +1,6 @@
 """The base of on-policy algorithms with an actor and a critic."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -33,6 +33,11 @@ class AdvantageSettings(LearnerSettings):
 class AdvantageLearner(OnPolicy):
     """With a `critic_net` block the critic has an optimiser of its own. Otherwise one trains both."""
 
+    defaults: ClassVar[dict[str, Any]] = {
+        "memory": {"name": "OnPolicyBatchReplay"},
+        "net": {"hid_layers_activation": "tanh", "init_fn": "orthogonal_", "clip_grad_val": 0.5},
+        "ConvNet": {"hid_layers_activation": "relu", "shared": True},
+    }
     has_critic = True
 
     def __init__(self, settings: Any, context: Context) -> None:

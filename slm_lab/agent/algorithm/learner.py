@@ -1,7 +1,7 @@
 """The base of algorithms with nets: it runs their `act` and `update` as steps, eagerly or compiled."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slm_lab.agent.actor import Actor
 from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import MEMORIES
@@ -68,7 +69,7 @@ class Learner(Algorithm):
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
-        _require_same_spaces(context)
+        context.require_same_spaces()
         envs = context.envs
         self.net_settings, self.critic_settings = context.agent.net, context.agent.critic_net or context.agent.net
         self.optimizers: Any = nn.ModuleList()
@@ -89,8 +90,8 @@ class Learner(Algorithm):
         self.saved = ("memory", "rng", "progress", "rewards", "state_moments", *self.saved)
         self._advance_hyper = self.hyper.advance
         self._rates: list[tuple[np.ndarray, Callable[[int], float]]] = []
-        self._act_steps: dict[Group, Step] = {}
-        self._update_steps: dict[tuple[Any, int], Step] = {}
+        self._actors: dict[Group, Actor] = {}
+        self._update_steps: dict[tuple[Any, int, int], Step] = {}
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         """Return "action", and any other columns to keep with it. Without noise, act greedily."""
@@ -114,9 +115,7 @@ class Learner(Algorithm):
             net = getattr(agent, key)
             if net and NETS.find(net.type).dueling and not cls.takes_dueling:
                 plain = net.type.removeprefix("Dueling")
-                raise SpecError(
-                    f"a dueling net is for Q-learning, not for {agent.algorithm.name}. Use {plain}.", key, "type"
-                )
+                raise SpecError(f"a dueling net is only for Q-learning. Use {plain}.", key, "type")
 
     def make_net(self, critic: bool = False, appended: int = 0) -> Net:
         """A new net, as the spec describes it. Its states may have more features `appended`."""
@@ -160,9 +159,10 @@ class Learner(Algorithm):
     def optimize(self, columns: Columns, update: Callable[[Batch], Batch] | None = None, steps: int = 1) -> Columns:
         """Run `update` (by default `self.update`) on these columns, log what it returns, and count its `steps`."""
         function = update or self.update
-        key = function, len(columns.get("state", ()))
+        key = function, len(columns), len(columns.get("state", ()))
         if key not in self._update_steps:
-            self._update_steps[key] = self._make_step(function.__name__, self._prepared(function), columns)
+            name = f"{type(self).__name__}.{function.__name__}"
+            self._update_steps[key] = Step(name, self, self._prepared(function), columns, self.context.compiler)
         results = self._update_steps[key](columns)
         progress = self.progress
         for name, result in results.items():
@@ -187,7 +187,7 @@ class Learner(Algorithm):
                 as_batch({name: column[start : start + size] for name, column in columns.items()})
                 for start in range(0, len(columns["state"]), size)
             )
-            return np.concatenate([function(self._read(chunk)).numpy() for chunk in chunks])
+            return np.concatenate([function(self.reader.read(chunk)).numpy() for chunk in chunks])
 
     @property
     def updates(self) -> int:
@@ -199,18 +199,10 @@ class Learner(Algorithm):
 
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:
-            if not group.active:
-                continue
-            step = self._act_steps.get(group) or self._bind(group, greedy)
-            if not greedy:
-                rng.random(out=step.inputs["noise"], dtype=np.float32)
-            if self.carriers:
-                self._recall(group, step.inputs)
-            decision = group.decision
-            for name, column in step(group.rows.percept).items():
-                if name not in decision:
-                    decision[name] = np.zeros_like(column)
-                decision[name][...] = column
+            if group.active:
+                if group not in self._actors:
+                    self._actors[group] = Actor(self, group, greedy)
+                self._actors[group].act(rng)
 
     def space_update(self, body_a: DataSpace, frame: int) -> float | None:
         progress = self.progress
@@ -250,46 +242,11 @@ class Learner(Algorithm):
         super().set_state(state)
         self.hyper.advance(self.progress.frame)
 
-    def _bind(self, group: Group, greedy: bool) -> Step:
-        """Evaluation runs eagerly: it is too short to repay a compile."""
-
-        def act(batch: Batch) -> Batch:
-            with torch.no_grad():
-                batch = self._read(batch)
-                decision = self.act(batch, batch.get("noise"))
-                for net in self.carriers:
-                    if f"next_{net.carry_key}" not in batch:
-                        net(batch)  # a critic keeps its memory up too
-                    decision |= {key: batch[key] for key in (net.carry_key, f"next_{net.carry_key}")}
-            return decision | {"action": decision["action"].reshape(group.rows.action.shape)}
-
-        self.eval()
-        widths = {net.carry_key: net.carry_size for net in self.carriers} | (
-            {} if greedy else {"noise": self.noise_size}
-        )
-        own = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
-        self._act_steps[group] = self._make_step("act", act, group.rows.percept | own, eager=greedy)
-        return self._act_steps[group]
-
-    def _recall(self, group: Group, inputs: Columns) -> None:
-        """Each row's carry is what its last action left, or zero at the start of an episode."""
-        assembler = group.assembler
-        for net in self.carriers:
-            left = assembler.held.get(f"next_{net.carry_key}", 0)
-            np.multiply(left, assembler.length[:, None] > 0, out=inputs[net.carry_key])
-
-    def _make_step(self, name: str, function: Callable[[Batch], Batch], example: Columns, eager: bool = False) -> Step:
-        return Step(f"{type(self).__name__}.{name}", self, function, example, None if eager else self.context.compiler)
-
-    def _read(self, batch: Batch) -> Batch:
-        read = self._modules["reader"].forward  # type: ignore[union-attr]
-        return batch | {name: read(batch[name]) for name in ("state", "next_state") if name in batch}
-
     def _prepared(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
         def run(batch: Batch) -> Batch:
             # On-policy, an update must see the very policy that acted.
             with nullcontext() if self.memory.on_policy else self.in_mode(training=True), torch.enable_grad():
-                return update(self._read(batch))
+                return update(self.reader.read(batch))
 
         return run
 
@@ -302,25 +259,3 @@ class Learner(Algorithm):
 def _set_training(modules: list[nn.Module], training: bool) -> None:
     for module in modules:
         vars(module)["training"] = training  # `nn.Module.train` is too slow for every update
-
-
-def _require_same_spaces(context: Context) -> None:
-    def traits(group: Group, env: Any) -> Sequence[tuple[str, Any]]:
-        states, actions = group.states, group.actions
-        return [
-            ("observation shapes", [(*part.path, part.space.shape, part.stop) for part in states.parts]),
-            ("observation types", states.floats),
-            ("frame_op_len", states.frames),
-            ("actions", (actions.branches, actions.bounded.tolist())),
-            ("action masks", "mask" in group.rows.percept),
-            ("normalize_obs", env.normalize_obs),
-        ]
-
-    first = context.groups[0]
-    for group, env in zip(context.groups, context.envs, strict=True):
-        for (name, own), (_, other) in zip(traits(group, env), traits(first, context.envs[0]), strict=True):
-            if own != other:
-                raise SpecError(
-                    f"one net cannot serve {first.env_name} and {group.env_name}: they differ in their {name}. "
-                    'Give each an agent of its own, with "body": {"product": "inner"}.'
-                )

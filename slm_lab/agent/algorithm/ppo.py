@@ -1,7 +1,6 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from slm_lab.agent.algorithm.advantage import AdvantageLearner, AdvantageSettings
 from slm_lab.agent.schedules import Schedule
 from slm_lab.compute.step import Batch
-from slm_lab.spec.settings import Count, Fraction
+from slm_lab.spec.settings import Count, Fraction, with_defaults
 
 
 class PPOSettings(AdvantageSettings):
@@ -46,16 +45,9 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_eps: Tensor) -> Ten
 
 class PPO(AdvantageLearner):
     Settings = PPOSettings
-    defaults: ClassVar[dict[str, Any]] = {
-        "memory": {"name": "OnPolicyBatchReplay"},
-        "net": {
-            "hid_layers_activation": "tanh",
-            "init_fn": "orthogonal_",
-            "clip_grad_val": 0.5,
-            "optim_spec": {"name": "Adam", "lr": 3e-4, "eps": 1e-5},
-        },
-        "ConvNet": {"hid_layers_activation": "relu", "shared": True},
-    }
+    defaults = with_defaults(
+        AdvantageLearner.defaults, {"net": {"optim_spec": {"name": "Adam", "lr": 3e-4, "eps": 1e-5}}}
+    )
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         policy = self.actor(batch)

@@ -37,11 +37,32 @@ def arguments(source: EnvSpec, kwargs: Mapping[str, Any], max_t: int | None) -> 
     return chosen | ({"max_num_frames_per_episode": max_t * chosen["frameskip"]} if max_t else {})
 
 
+class Serving(gymnasium.vector.VectorWrapper):
+    """The step after a lost life presses FIRE, whatever was chosen. Some games would otherwise wait for ever."""
+
+    def __init__(self, env: VectorEnv, fire: int) -> None:
+        super().__init__(env)
+        self._fire = fire
+
+    def reset(self, **options: Any) -> Any:
+        observations, info = self.env.reset(**options)
+        self._lives, self._lost = info["lives"], np.zeros(self.num_envs, bool)
+        return observations, info
+
+    def step(self, actions: np.ndarray) -> Any:
+        result = self.env.step(np.where(self._lost, self._fire, actions))
+        self._lives, self._lost = result[-1]["lives"], result[-1]["lives"] < self._lives
+        return result
+
+
 def vector(count: int, threads: int, chosen: Mapping[str, Any]) -> VectorEnv:
     from ale_py.vector_env import AtariVectorEnv
 
     threading: dict[str, Any] = {"num_threads": min(threads, count)}
-    return AtariVectorEnv(num_envs=count, autoreset_mode=AutoresetMode.SAME_STEP, **(threading | dict(chosen)))
+    games = AtariVectorEnv(num_envs=count, autoreset_mode=AutoresetMode.SAME_STEP, **(threading | dict(chosen)))
+    names = [action.name for action in games.ale.get_action_set()]
+    serves = "FIRE" in names and chosen.get("use_fire_reset", True) and not games.continuous
+    return Serving(games, names.index("FIRE")) if serves else games
 
 
 class SingleAtari(gymnasium.Env):

@@ -12,12 +12,12 @@ from slm_lab.space.rows import Rows
 from slm_lab.spec.errors import RunError
 
 
-def flat_mask(mask: Any, space: spaces.Space) -> np.ndarray:
+def flat_mask(mask: Any, space: Any) -> np.ndarray:
     """A mask for all branches at once, from one array or from a tuple or dict laid out like the action space."""
     if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
         parts = [(mask.get(key), inner) for key, inner in space.items()]
     elif isinstance(mask, list | tuple) and not all(np.isscalar(part) for part in mask):
-        inners = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else [None] * len(mask)
+        inners: Any = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else [None] * len(mask)
         parts = list(zip(mask, inners, strict=True))
     else:
         return np.ravel(mask).astype(bool)

@@ -1,0 +1,52 @@
+"""Acting for one group, with an algorithm's `act`."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from slm_lab.compute.step import Batch, Step
+from slm_lab.space.group import Group
+
+if TYPE_CHECKING:
+    from slm_lab.agent.algorithm.learner import Learner
+
+
+class Actor:
+    """Supplies `act` with noise and recurrent carries, and writes what it returns into the group's decision.
+
+    A greedy actor runs eagerly: evaluation is too short to repay a compile.
+    """
+
+    def __init__(self, learner: "Learner", group: Group, greedy: bool) -> None:
+        self._learner, self._group, self._carriers = learner, group, learner.carriers
+        widths = {net.carry_key: net.carry_size for net in self._carriers}
+        widths |= {} if greedy else {"noise": learner.noise_size}
+        own = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
+        compiler = None if greedy else learner.context.compiler
+        learner.eval()
+        self._step = Step(f"{type(learner).__name__}.act", learner, self._decide, group.rows.percept | own, compiler)
+        self._noise = self._step.inputs.get("noise")
+
+    def act(self, rng: np.random.Generator) -> None:
+        group = self._group
+        if self._noise is not None:
+            rng.random(out=self._noise, dtype=np.float32)
+        for net in self._carriers:  # a carry is what the row's last action left, or zero at the start of an episode
+            left = group.assembler.held.get(f"next_{net.carry_key}", 0)
+            np.multiply(left, group.assembler.length[:, None] > 0, out=self._step.inputs[net.carry_key])
+        decision = group.decision
+        for name, column in self._step(group.rows.percept).items():
+            if name not in decision:
+                decision[name] = np.zeros_like(column)
+            decision[name][...] = column
+
+    def _decide(self, batch: Batch) -> Batch:
+        with torch.no_grad():
+            batch = self._learner.reader.read(batch)
+            decision = self._learner.act(batch, batch.get("noise"))
+            for net in self._carriers:
+                if f"next_{net.carry_key}" not in batch:
+                    net(batch)  # a critic keeps its memory up too
+                decision |= {key: batch[key] for key in (net.carry_key, f"next_{net.carry_key}")}
+        return decision | {"action": decision["action"].reshape(self._group.rows.action.shape)}
