@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,17 @@ def run_lab(
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, str(ROOT / "run_lab.py"), file, name, mode, "--json", "--out", str(out or scratch)]
         return timed(command + overrides, cwd=cwd, env=os.environ | ({"SLM_LAB_CACHE": cache} if cache else {}))
+
+
+def train_once(file: str, name: str, settings: dict[str, Any], out: Path, cwd: Path = ROOT) -> dict[str, Any]:
+    """The session summary of a run on one core that ends with 100 greedy episodes. A finished run is reused."""
+    summary = out / "summary.json"
+    if not summary.exists() or json.loads(summary.read_text())["status"] != "finished":
+        if summary.exists():
+            shutil.rmtree(out)
+        one_core = {"meta.final_eval_episodes": 100, "meta.threads": 1, "meta.workers": 1, "meta.compile": True}
+        run_lab(file, name, "train", one_core | settings, out=out, cwd=cwd)
+    return json.loads(summary.read_text())["sessions"][0]
 
 
 def print_table(rows: list[dict[str, str]]) -> None:

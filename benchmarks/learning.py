@@ -7,14 +7,13 @@ Each run takes one core. Finished runs in --out are reused, so the suite can be 
 
 import argparse
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from lab import ROOT, print_table, run_lab
+from lab import ROOT, print_table, train_once
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -45,7 +44,6 @@ CASES = {
     "ppo_halfcheetah": Case("mujoco", 5000, "5,819 (1M, v3)", seeds=3),
     "ppo_pong": Case("atari", 10, "21.0 (10M)", seeds=1),
 }
-SETTINGS = {"meta.final_eval_episodes": 100, "meta.threads": 1, "meta.workers": 1, "meta.compile": True}
 
 
 def interquartile_mean(scores: list[float]) -> float:
@@ -54,13 +52,7 @@ def interquartile_mean(scores: list[float]) -> float:
 
 
 def train(name: str, seed: int, root: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The summary of one run, which is made unless it is already there."""
-    out = root / name / str(seed)
-    summary = out / "summary.json"
-    if not summary.exists() or json.loads(summary.read_text())["status"] != "finished":
-        shutil.rmtree(out, ignore_errors=True)
-        run_lab(f"spec/{CASES[name].file}.json", name, "train", SETTINGS | settings | {"meta.seed": seed}, out=out)
-    return json.loads(summary.read_text())["sessions"][0]
+    return train_once(f"spec/{CASES[name].file}.json", name, settings | {"meta.seed": seed}, root / name / str(seed))
 
 
 def table_row(name: str, sessions: list[dict[str, Any]]) -> dict[str, str]:
@@ -73,7 +65,6 @@ def table_row(name: str, sessions: list[dict[str, Any]]) -> dict[str, str]:
         "Goal": f"{case.goal:,}",
         "Each seed": "; ".join(f"{score:,.0f}" for score in scores),
         "Zoo": case.reference,
-        "Training": f"{np.median([session['train_seconds'] for session in sessions]):,.0f} s",
     }
 
 

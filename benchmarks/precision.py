@@ -4,7 +4,6 @@ python benchmarks/precision.py [--jobs 2]
 """
 
 import argparse
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 import pandas as pd
-from lab import ROOT, print_table, run_lab
+from lab import ROOT, print_table, train_once
 
-SETTINGS = {"meta.threads": 1, "meta.workers": 1, "meta.compile": True, "meta.final_eval_episodes": 100}
 CATCH = {
     "env": {"name": "precision:Catch", "num_envs": 8, "max_frame": 10_000},
     "meta.eval_episodes": 50,
@@ -48,21 +46,25 @@ class Catch(gymnasium.Env):
         return grid.repeat(6, 0).repeat(6, 1)
 
 
-def curve(file: str, name: str, settings: dict[str, Any]) -> pd.Series:
-    with tempfile.TemporaryDirectory() as out:
-        run_lab(file, name, "train", SETTINGS | settings, out=Path(out), cwd=ROOT / "benchmarks")
-        return pd.read_csv(Path(out) / "curves.csv").total_reward
+def curve(file: str, name: str, settings: dict[str, Any], root: Path) -> pd.Series:
+    out = root / name / settings["agent.net.precision"] / str(settings["meta.seed"])
+    train_once(file, name, settings, out, cwd=ROOT / "benchmarks")
+    return pd.read_csv(out / "curves.csv").total_reward
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2)
-    rows = []
-    with ThreadPoolExecutor(parser.parse_args().jobs) as pool:
+    parser.add_argument("--out", type=Path, default=ROOT / "data" / "precision")
+    arguments, rows = parser.parse_args(), []
+    with ThreadPoolExecutor(arguments.jobs) as pool:
         for title, (file, name, settings) in CASES.items():
             for precision in ("float32", "bfloat16"):
                 own = settings | {"agent.net.precision": precision}
-                runs = [pool.submit(curve, file, name, own | {"meta.seed": seed}) for seed in range(5)]
+                runs = [
+                    pool.submit(curve, file, name, own | {"meta.seed": seed}, arguments.out.resolve())
+                    for seed in range(5)
+                ]
                 curves = pd.concat([run.result() for run in runs], axis=1)
                 scores = {"Final return": curves.iloc[-1], "Mean over the curve": curves.mean()}
                 cells = {key: f"{own.mean():.3g} ± {own.sem():.2g}" for key, own in scores.items()}

@@ -20,13 +20,14 @@ def _tanh(x: Tensor) -> Tensor:
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
-    """Thin products, which BLAS does slowly as they stand. Autograd makes them for a net's first and last layers."""
+    """Thin products, single or batched, which BLAS does slowly as they stand: those of first and last layers."""
     if left.dtype != torch.float32:
         return NotImplemented
-    if min(*left.shape, *right.shape) == 1:  # as a loop, which fuses with its neighbours
-        return (left[:, :, None] * right[None]).sum(1)
-    if right.shape[1] < _THIN <= min(left.shape) and right.is_contiguous():
-        return left @ right.T.contiguous().T if left.is_contiguous() else (right.T @ left.T).T.contiguous()
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if min(rows, inner, columns) == 1:  # as a loop, which fuses with its neighbours
+        return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+    if columns < _THIN <= min(rows, inner) and right.stride(-1) == 1:
+        return left @ right.mT.contiguous().mT if left.stride(-1) == 1 else (right.mT @ left.mT).mT.contiguous()
     return NotImplemented
 
 
@@ -38,7 +39,7 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 def build_package(function: Callable[..., object], inputs: Sequence[Tensor], path: Path) -> None:
     """Compile a function that works in place on its inputs, and move the package to `path` in one step."""
     aten = torch.ops.aten
-    rewrites: Any = {aten.tanh.default: _tanh, aten.mm.default: _mm, aten.addmm.default: _addmm}
+    rewrites: Any = {aten.tanh.default: _tanh, aten.mm.default: _mm, aten.bmm.default: _mm, aten.addmm.default: _addmm}
     options = {
         "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
         "aot_inductor.precompile_headers": False,  # they take longer to make than they save

@@ -33,6 +33,8 @@ class Compiler:
         self.building = False
         self.seconds = 0.0
         self.compiled_steps: set[str] = set()
+        # Once it has freed a block this large, glibc keeps a step's scratch memory instead of unmapping it every time.
+        torch.empty(30_000_000, dtype=torch.uint8)
 
     def load(self, name: str, digest: str, function: Callable[..., object], inputs: Sequence[Tensor]) -> Any:
         """A runner for `function`, whose fingerprint is `digest`. It is built if the cache lacks it."""

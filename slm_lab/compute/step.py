@@ -114,7 +114,7 @@ class Step:
 
     def _audit(self) -> None:
         """Python values freeze when a step is compiled. Notice, at ever longer intervals, if one has moved since."""
-        self._next_audit *= 8
+        self._next_audit *= 32
         if self._record().digest != self._digest:
             raise RunError(
                 f"{self.name} depends on a Python value that has changed since it was compiled. Keep that value "

@@ -59,9 +59,7 @@ class Record:
         def read(table: str) -> pd.DataFrame:
             parts = []
             for entry in self.summary["sessions"]:
-                rows = pd.read_csv(
-                    self.folder.session_path(0, entry["session"]) / f"{table}.csv", float_precision="round_trip"
-                )
+                rows = pd.read_csv(self.folder.session_path(0, entry["session"]) / f"{table}.csv")
                 parts.append(rows.assign(**{key: entry[key] for key in ("trial", "session", "seed")}))
             return pd.concat(parts)
 

@@ -114,6 +114,6 @@ def load_run(
     path = Path(run).expanduser() / f"t{trial}" / f"s{session}" / f"{table}.csv"
     if not path.is_file():
         raise SpecError(f"{run} is not a run with trial {trial} and session {session}: there is no {path}")
-    rows = pd.read_csv(path, float_precision="round_trip")
+    rows = pd.read_csv(path)
     bodies: Any = rows.groupby(["a", "e", "b"])
     return {tuple(map(int, aeb)): frame.reset_index(drop=True) for aeb, frame in bodies}

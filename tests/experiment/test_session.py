@@ -36,7 +36,7 @@ def test_the_run_folder_holds_what_python_sees(tmp_path):
         from_disk, live = slm_lab.load_run(tmp_path, table), slm_lab.get_session_data(session, table)
         assert list(from_disk) == list(live) == [(0, 0, 0), (0, 0, 1)]
         for aeb, frame in live.items():
-            pd.testing.assert_frame_equal(from_disk[aeb], frame)
+            pd.testing.assert_frame_equal(from_disk[aeb], frame, check_exact=True)
     body = session.aeb_space.body_space.data[0, 0, 1]
     assert body.eval_df[["frame", "episodes", "total_reward", "t"]].to_numpy().tolist() == [
         [100, 3, 3, 3],

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from slm_lab.agent.distributions import Distribution, action_distribution
 from slm_lab.agent.net.base import Net
+from slm_lab.agent.net.mlp import MLPNet
 from slm_lab.compute.step import Batch
 from slm_lab.space.actions import ActionCodec
 
@@ -63,10 +64,17 @@ class TwinCritics(nn.Module):
             ValueNet(make_net(actions.continuous)) if actions.continuous else QNet(make_net(0), actions.branches[0])
             for _ in range(2)
         )
+        # Plain dense twins run as one batched product, which gives each of two threads a critic of its own.
+        self._batched = type(self.critics[0].net) is MLPNet and not list(self.buffers())
 
     def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
         batch = {"state": state if action is None else torch.cat([state, action], 1)}
-        return torch.stack([critic(batch) for critic in self.critics])
+        if not self._batched:
+            return torch.stack([critic(batch) for critic in self.critics])
+        first, second = self.critics
+        pairs = zip(first.named_parameters(), second.parameters(), strict=True)
+        stacked = {name: torch.stack([own, other]) for (name, own), other in pairs}
+        return torch.vmap(lambda weights: torch.func.functional_call(first, weights, (batch,)))(stacked)
 
     def first(self, state: Tensor, action: Tensor) -> Tensor:
         return self.critics[0]({"state": torch.cat([state, action], 1)})
