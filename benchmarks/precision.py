@@ -14,13 +14,16 @@ import pandas as pd
 from lab import ROOT, print_table, train_once
 
 CATCH = {
-    "env": {"name": "precision:Catch", "num_envs": 8, "max_frame": 10_000},
+    "env": {"name": "precision:Catch", "num_envs": 8, "max_frame": 20_000},
     "meta.eval_episodes": 50,
     "agent.algorithm.time_horizon": 32,
+    "agent.algorithm.minibatch_size": 64,
+    "agent.algorithm.clip_eps_spec": 0.2,
+    "agent.net.optim_spec.lr": 0.001,
 }
 CASES = {
     "`sac_pendulum`": ("classic.json", "sac_pendulum", {}),
-    "`ppo_pong`'s agent on Catch": ("atari.json", "ppo_pong", CATCH),
+    "PPO with the Nature CNN, on Catch": ("atari.json", "ppo_pong", CATCH),
 }
 
 
