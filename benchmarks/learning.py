@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 from lab import ROOT, print_table, train_once
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from slm_lab.analysis.metrics import interquartile_mean
 
 
 class Case(NamedTuple):
@@ -44,11 +44,6 @@ CASES = {
     "ppo_halfcheetah": Case("mujoco", 5000, "5,819 (1M, v3)", seeds=3),
     "ppo_pong": Case("atari", 10, "21.0 (10M)", seeds=1),
 }
-
-
-def interquartile_mean(scores: list[float]) -> float:
-    """The mean of the middle half. A score that straddles a quartile counts in part."""
-    return float(np.sort(np.repeat(scores, 4))[len(scores) : 3 * len(scores)].mean())
 
 
 def train(name: str, seed: int, root: Path, settings: dict[str, Any]) -> dict[str, Any]:

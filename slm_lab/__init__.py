@@ -8,16 +8,19 @@ if TYPE_CHECKING:
     from slm_lab.agent.algorithm.learner import Learner
     from slm_lab.agent.memory.base import Memory, MemorySettings
     from slm_lab.agent.net.base import Net, NetSettings
+    from slm_lab.experiment.search.experiment import Experiment
     from slm_lab.experiment.session import Session, get_session_data
     from slm_lab.experiment.spec import Spec, load_spec
     from slm_lab.experiment.trial import Trial
+    from slm_lab.rollout.policy import load_policy
     from slm_lab.space.volume import nanflatten, ndenumerate_nonan
     from slm_lab.spec.errors import RunError, SpecError
-    from slm_lab.storage.run_folder import load_run
+    from slm_lab.storage.saved_run import load_run
 
 __all__ = [
     "Algorithm",
     "AlgorithmSettings",
+    "Experiment",
     "Learner",
     "Memory",
     "MemorySettings",
@@ -29,6 +32,7 @@ __all__ = [
     "SpecError",
     "Trial",
     "get_session_data",
+    "load_policy",
     "load_run",
     "load_spec",
     "nanflatten",
@@ -40,12 +44,14 @@ _HOMES = {
     "agent.algorithm.learner": ("Learner",),
     "agent.memory.base": ("Memory", "MemorySettings"),
     "agent.net.base": ("Net", "NetSettings"),
+    "experiment.search.experiment": ("Experiment",),
     "experiment.session": ("Session", "get_session_data"),
     "experiment.spec": ("Spec", "load_spec"),
     "experiment.trial": ("Trial",),
+    "rollout.policy": ("load_policy",),
     "space.volume": ("nanflatten", "ndenumerate_nonan"),
     "spec.errors": ("RunError", "SpecError"),
-    "storage.run_folder": ("load_run",),
+    "storage.saved_run": ("load_run",),
 }
 
 

@@ -75,7 +75,7 @@ def advance(session, frame):
 
 def score(session, episodes=20):
     """The mean greedy return of the first group."""
-    return session.evaluators[0].run(1, episodes)[0]["total_reward"].mean()
+    return session.evaluators[0].run(1, episodes)["total_reward"].mean()
 
 
 def algorithm_of(session):

@@ -1,11 +1,12 @@
 """Acting for one group, with an algorithm's `act`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from slm_lab.compute.step import Batch, Step
+from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.step import Batch, Columns, Step
 from slm_lab.space.group import Group
 
 if TYPE_CHECKING:
@@ -15,18 +16,26 @@ if TYPE_CHECKING:
 class Actor:
     """Supplies `act` with noise and recurrent carries, and writes what it returns into the group's decision.
 
-    A greedy actor runs eagerly: evaluation is too short to repay a compile.
+    In an evaluation it runs eagerly: that is too short to repay a compile.
     """
 
     def __init__(self, learner: "Learner", group: Group, greedy: bool) -> None:
-        self._learner, self._group, self._carriers = learner, group, learner.carriers
+        self._learner, self._group = learner, group
+        self._carriers = learner.acting_carriers if greedy else learner.carriers
         widths = {net.carry_key: net.carry_size for net in self._carriers}
         widths |= {} if greedy else {"noise": learner.noise_size}
         own = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
-        compiler = None if greedy else learner.context.compiler
+        training = any(group.clock is clock for clock in learner.context.clocks)
         learner.eval()
-        self._step = Step(f"{type(learner).__name__}.act", learner, self._decide, group.rows.percept | own, compiler)
-        self._noise = self._step.inputs.get("noise")
+        name, compiler = f"{type(learner).__name__}.act", learner.context.compiler if training else None
+        self._inputs = self._build(name, group.rows.percept | own, compiler)
+        self._noise = self._inputs.get("noise")
+
+    def _build(self, name: str, example: Columns, compiler: Compiler | None) -> Columns:
+        """Make `_run`, and return the arrays that it reads."""
+        step = Step(name, self._learner, self._decide, example, compiler)
+        self._run: Any = step.__call__
+        return step.inputs
 
     def act(self, rng: np.random.Generator) -> None:
         group = self._group
@@ -34,9 +43,9 @@ class Actor:
             rng.random(out=self._noise, dtype=np.float32)
         for net in self._carriers:  # a carry is what the row's last action left, or zero at the start of an episode
             left = group.assembler.held.get(f"next_{net.carry_key}", 0)
-            np.multiply(left, group.assembler.length[:, None] > 0, out=self._step.inputs[net.carry_key])
+            np.multiply(left, group.assembler.length[:, None] > 0, out=self._inputs[net.carry_key])
         decision = group.decision
-        for name, column in self._step(group.rows.percept).items():
+        for name, column in self._run(group.rows.percept).items():
             if name not in decision:
                 decision[name] = np.zeros_like(column)
             decision[name][...] = column
@@ -49,4 +58,4 @@ class Actor:
                 if f"next_{net.carry_key}" not in batch:
                     net(batch)  # a critic keeps its memory up too
                 decision |= {key: batch[key] for key in (net.carry_key, f"next_{net.carry_key}")}
-        return decision | {"action": decision["action"].reshape(self._group.rows.action.shape)}
+        return decision | {"action": decision["action"].reshape(-1, self._group.actions.width)}

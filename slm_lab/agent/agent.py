@@ -2,13 +2,35 @@
 
 import numpy as np
 
-from slm_lab.agent.algorithm.base import Algorithm
+from slm_lab.agent.algorithm.base import ALGORITHMS, Algorithm
+from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.agent.composite.hydra import Hydra
+from slm_lab.agent.composite.population import Population
+from slm_lab.agent.context import Context
 from slm_lab.space.aeb_space import AEBSpace
+from slm_lab.space.group import Group
 from slm_lab.space.volume import DataSpace
+from slm_lab.spec.errors import SpecError
+
+
+def build_algorithm(context: Context) -> Algorithm:
+    """The agent's algorithm: as it is, once for each task, or once for each body."""
+    agent = context.agent
+    kind = ALGORITHMS.find(agent.algorithm.name)
+    if not issubclass(kind, Learner):
+        if not agent.share_weights and agent.algorithm.name != "Random":
+            raise SpecError(f"{agent.algorithm.name} decides for itself what its bodies share", "share_weights")
+        return kind(agent.algorithm, context)
+    if not agent.share_weights:
+        return Population(kind, context)
+    if len(context.tasks()) > 1:
+        return Hydra(kind, context)
+    agent.for_task(0, 1)  # refuses heads for tasks that it does not have
+    return kind(agent.algorithm, context)
 
 
 class Agent:
-    """Evaluation seats the same algorithm in a space of its own, where it is `greedy` and learns nothing."""
+    """A `greedy` agent explores nothing and learns nothing: a frozen one, or any in an evaluation's own space."""
 
     saved = ("algorithm", "rng")
 
@@ -18,11 +40,11 @@ class Agent:
         self.algorithm, self.a, self.rng, self.greedy = algorithm, a, rng, greedy
         self.body_a, self.action_a = aeb_space.body_space.for_agent(a), aeb_space.action.for_agent(a)
         self.loss_a, self.explore_var_a = aeb_space.loss.for_agent(a), aeb_space.explore_var.for_agent(a)
-        self.groups = self.body_a.groups
-        self._clocks = list({group.e: group.clock for group in self.groups}.values())
-        for body in aeb_space.bodies:
-            if body.group.a == a:
-                body.memory = algorithm.memory
+        self.groups, self._clocks = self.body_a.groups, algorithm.context.clocks
+        if not greedy:
+            aeb_space.on_add.append(self._add_group)
+            for group in self.groups:
+                self._hand_out_memories(group)
 
     def space_act(self, state_a: DataSpace) -> DataSpace:
         """Choose an action for every row. Only those of due rows take effect."""
@@ -41,3 +63,11 @@ class Agent:
                     group.loss.fill(loss)
                     group.explore_var.fill(self.algorithm.explore_var or 0.0)
         return self.loss_a, self.explore_var_a
+
+    def _add_group(self, group: Group) -> None:
+        if group.a == self.a:
+            self.algorithm.add_group(group)
+            self._hand_out_memories(group)
+
+    def _hand_out_memories(self, group: Group) -> None:
+        group.memory_of = lambda index: self.algorithm.learner_of(group, index)[1].memory

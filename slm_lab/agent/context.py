@@ -1,6 +1,6 @@
 """What an algorithm and its memory are told about the run."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,21 +8,26 @@ import numpy as np
 
 from slm_lab.compute.compiler import Compiler
 from slm_lab.space.actions import ActionCodec
+from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.seeds import stream
-from slm_lab.spec.errors import SpecError
+from slm_lab.spec.errors import RunError, SpecError
 
 
 @dataclass(frozen=True)
 class Context:
-    """One agent's place in a session."""
+    """One learner's place in a session. An agent is one learner, or has one for each task or for each body."""
 
     agent: Any  # its block of the spec: `algorithm`, `memory`, `net`
-    groups: Sequence[Group]
-    envs: Sequence[Any]  # the settings of each group's environment
+    written: Any  # the same as the spec has it, before its schedules were given an end
+    groups: list[Group]  # those that it serves
+    envs: Mapping[int, Any]  # the settings of each of the agent's environments, by `e`
+    clocks: Sequence[Clock]  # of all those environments
     seed: int
     compiler: Compiler
+    body: int | None = None  # where it serves one body alone, that body's index in the group
+    label: tuple[int, ...] = ()  # tells it from the agent's other learners
 
     @property
     def states(self) -> StateCodec:
@@ -32,43 +37,62 @@ class Context:
     def actions(self) -> ActionCodec:
         return self.groups[0].actions
 
-    @property
-    def rows(self) -> int:
-        """How many copies of environments the agent acts in."""
-        return sum(len(group.rows) for group in self.groups)
+    def rows_in(self, group: Group) -> int:
+        return len(group.rows) if self.body is None else group.copies
 
     @property
-    def max_frame(self) -> int:
-        """The budgets of its environments, summed."""
-        return sum({group.e: group.clock.max_frame for group in self.groups}.values())
+    def rows(self) -> int:
+        """How many copies of bodies it acts for."""
+        return sum(map(self.rows_in, self.groups))
+
+    @property
+    def frame(self) -> int:
+        """The frames of the agent's environments, summed."""
+        return sum(clock.frame for clock in self.clocks)
+
+    @property
+    def most_transitions(self) -> float:
+        """No fewer than the agent's bodies can make in the run."""
+        return sum(clock.max_frame * clock.per_frame for clock in self.clocks) + self.rows
+
+    def locate(self) -> str:
+        group = self.groups[0]
+        return group.locate(None if self.body is None else self.body * group.copies)
 
     def misfit(self, needs: str, instead: str) -> SpecError:
         """The error for an algorithm that cannot act in this space."""
         has = f"{self.groups[0].env_name} has {self.actions.space}"
         return SpecError(f"{self.agent.algorithm.name} needs {needs}, but {has}. Use {instead}.", "algorithm", "name")
 
+    def unforeseen(self, group: Group) -> RunError:
+        """The error for late bodies whose spaces the agent's nets were not built for."""
+        spaces = f"{group.states.space} and {group.actions.space}"
+        return RunError(
+            f"{group.locate()}: {self.agent.name} has no net for {spaces}. Give such seats their own agent."
+        )
+
     def rng(self, name: str) -> np.random.Generator:
-        """A random stream that depends only on the session's seed, the agent and `name`."""
-        return stream(self.seed, "agent", self.groups[0].a, name)
+        """A random stream that depends only on the session's seed, the learner and `name`."""
+        return stream(self.seed, "agent", self.groups[0].a, name, *self.label)
 
-    def require_same_spaces(self) -> None:
-        """Refuse environments that one net cannot serve."""
-        first, *others = (_traits(group, env) for group, env in zip(self.groups, self.envs, strict=True))
-        for group, traits in zip(self.groups[1:], others, strict=True):
-            for name in (name for name in first if traits[name] != first[name]):
-                raise SpecError(
-                    f"one net cannot serve {self.groups[0].env_name} and {group.env_name}: they differ in their "
-                    f'{name}. Give each an agent of its own, with "body": {{"product": "inner"}}.'
-                )
+    def task_of(self, group: Group) -> Hashable:
+        return task_of(group, self.envs[group.e], self.agent)
+
+    def tasks(self) -> dict[Hashable, list[Group]]:
+        tasks: dict[Hashable, list[Group]] = {}
+        for group in self.groups:
+            tasks.setdefault(self.task_of(group), []).append(group)
+        return tasks
 
 
-def _traits(group: Group, env: Any) -> dict[str, Any]:
+def task_of(group: Group, env: Any, agent: Any) -> Hashable:
+    """Groups that agree in this can share a whole net."""
     states, actions = group.states, group.actions
-    return {
-        "observation shapes": [(*part.path, part.shape) for part in states.parts],
-        "observation types": states.floats,
-        "frame_op_len": states.frames,
-        "actions": (actions.branches, actions.bounded.tolist()),
-        "action masks": "mask" in group.rows.percept,
-        "normalize_obs": env.normalize_obs,
-    }
+    return (
+        tuple((*part.path, part.shape, part.highest) for part in states.parts),
+        states.frames,
+        (actions.branches, *actions.bounded.tolist()),
+        "mask" in group.rows.percept,
+        env.normalize_obs,
+        group.e if agent.has_heads or agent.centralized else None,
+    )

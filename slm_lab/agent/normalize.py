@@ -1,6 +1,7 @@
 """Scaling states and rewards for learning. Memories and metrics keep the environment's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from slm_lab.compute.step import Batch
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import Columns
+from slm_lab.storage.state import restore
 
 CLIP = 10.0
 
@@ -16,10 +18,8 @@ CLIP = 10.0
 class RunningMoments:
     """Mean and variance of a stream. Blocks wait in a list, and are folded in many at a time."""
 
-    saved = ("count", "mean", "variance", "waiting", "waiting_count")
-
     def __init__(self, shape: tuple[int, ...], decode: Callable[[np.ndarray], np.ndarray] = np.asarray) -> None:
-        self.count, self.mean, self.variance = 0, np.zeros(shape), np.ones(shape)
+        self.count, self.mean, self.variance = np.zeros((), np.int64), np.zeros(shape), np.ones(shape)
         self.waiting: list[np.ndarray] = []
         self.waiting_count = 0
         self._decode = decode
@@ -41,8 +41,18 @@ class RunningMoments:
 
     def catch_up(self) -> None:
         """Fold, unless too little is waiting to matter."""
-        if self.waiting_count > min(31, self.count // 64):
+        if self.waiting_count > min(31, int(self.count) // 64):
             self.fold()
+
+    def learned(self) -> Columns:
+        return {"count": self.count, "mean": self.mean, "variance": self.variance}
+
+    def get_state(self) -> dict[str, Any]:
+        return {"learned": self.learned(), "waiting": [np.concatenate(self.waiting)] if self.waiting else []}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        restore(self.learned(), state["learned"])
+        self.waiting, self.waiting_count = state["waiting"], sum(map(len, state["waiting"]))
 
     @property
     def std(self) -> np.ndarray:
@@ -56,28 +66,36 @@ class StateReader(nn.Module):
     std: Tensor
     byte_scale: Tensor
 
-    def __init__(self, codec: StateCodec, normalize: bool) -> None:
+    def __init__(self, codec: StateCodec, normalize: bool, global_codec: StateCodec | None = None) -> None:
         super().__init__()
         self.codec = codec
+        self.of_global = StateReader(global_codec, normalize) if global_codec else None
         self.moments = RunningMoments((codec.width,), self._decode_array) if normalize else None
         if normalize:
             self.register_buffer("mean", torch.zeros(codec.width))
             self.register_buffer("std", torch.ones(codec.width))
-        highs = [np.full(p.stop - p.start, max(p.space.high.max(), 1)) for p in codec.parts if p.start >= codec.floats]
+        highs = [np.full(p.stop - p.start, p.highest) for p in codec.parts if p.start >= codec.floats]
         if highs:
             scale = 1 / np.concatenate(highs)
             self.register_buffer("byte_scale", torch.tensor(scale[0] if np.ptp(scale) == 0 else scale).float())
 
     def forward(self, state: Tensor) -> Tensor:
-        features = self._decode(state)
+        return self.normalized(self._decode(state))
+
+    def normalized(self, features: Tensor) -> Tensor:
         return ((features - self.mean) / self.std).clamp(-CLIP, CLIP) if self.moments else features
 
     def read(self, batch: Batch) -> Batch:
         """The batch, with its states and next states as nets take them."""
-        return batch | {name: self.forward(batch[name]) for name in ("state", "next_state") if name in batch}
+        batch = batch | {name: self.forward(batch[name]) for name in ("state", "next_state") if name in batch}
+        if self.of_global and "global_state" in batch:
+            batch["global_state"] = self.of_global(batch["global_state"])
+        return batch
 
     def refresh(self) -> None:
         """Bring `mean` and `std` up to date with the states seen so far."""
+        if self.of_global:
+            self.of_global.refresh()
         if self.moments:
             self.moments.catch_up()
             self.mean.numpy()[:], self.std.numpy()[:] = self.moments.mean, self.moments.std
@@ -99,25 +117,31 @@ class StateReader(nn.Module):
 class RewardScaler:
     """Applies `reward_scale` as transitions arrive, and `normalize_reward` when they are learned from.
 
-    Each environment has statistics of its own. `rows` is the number of rows of each of the agent's groups.
+    Each environment has statistics of its own.
     """
 
     saved = ("returns", "moments", "divisor")
 
-    def __init__(
-        self, rows: Sequence[int], scales: Sequence[float | str | None], normalize: Sequence[bool], gamma: float
-    ) -> None:
-        self._scales, self._gamma = scales, gamma
-        self._spans = [slice(stop - count, stop) for count, stop in zip(rows, np.cumsum(rows), strict=True)]
-        self.moments = [RunningMoments(()) if wanted else None for wanted in normalize]
-        self.returns = np.zeros(sum(rows))  # discounted, of each row's open episode
-        self.divisor = np.ones(sum(rows))
-        self._limit = np.repeat(np.where(normalize, CLIP, np.inf), rows)
-        self._normalizing = any(normalize)
-        self.needed = self._normalizing or any(scale is not None for scale in scales)
+    def __init__(self, gamma: float) -> None:
+        self._gamma = gamma
+        self._scales: dict[int, float | str | None] = {}
+        self.moments: dict[str, RunningMoments] = {}  # by `e`
+        self._env, self._limit = np.zeros(0, int), np.zeros(0)  # of each row
+        self.returns = np.zeros(0)  # discounted, of each row's open episode
+        self.divisor = np.zeros(0)
+        self.needed = False
 
-    def on_arrival(self, group: int, transitions: Columns) -> Columns:
-        scale, moments, reward = self._scales[group], self.moments[group], transitions["reward"]
+    def add_rows(self, count: int, e: int, env: Any) -> None:
+        self._scales[e] = env.reward_scale
+        if env.normalize_reward:
+            self.moments.setdefault(str(e), RunningMoments(()))
+        starts = {"_env": e, "_limit": CLIP if env.normalize_reward else np.inf, "returns": 0, "divisor": 1}
+        for name, start in starts.items():
+            setattr(self, name, np.append(getattr(self, name), np.full(count, start)))
+        self.needed |= env.normalize_reward or env.reward_scale is not None
+
+    def on_arrival(self, e: int, transitions: Columns) -> Columns:
+        scale, moments, reward = self._scales[e], self.moments.get(str(e)), transitions["reward"]
         if scale is not None:
             reward = np.sign(reward) if isinstance(scale, str) else reward * scale
             transitions = transitions | {"reward": reward}
@@ -130,13 +154,12 @@ class RewardScaler:
         return transitions
 
     def refresh(self) -> None:
-        for span, moments in zip(self._spans, self.moments, strict=True):
-            if moments:
-                moments.catch_up()
-                self.divisor[span] = moments.std if moments.variance > 1e-8 else 1.0
+        for e, moments in self.moments.items():
+            moments.catch_up()
+            self.divisor[self._env == int(e)] = moments.std if moments.variance > 1e-8 else 1.0
 
     def normalized(self, transitions: Columns) -> Columns:
-        if not self._normalizing:
+        if not self.moments:
             return transitions
         row, limit = transitions["row"], self._limit[transitions["row"]]
         return transitions | {"reward": np.clip(transitions["reward"] / self.divisor[row], -limit, limit)}

@@ -78,8 +78,8 @@ class Schedule(Settings):
 class ScheduledSettings(Settings):
     """A block that may hold schedules."""
 
-    def resolved(self, max_frame: int, rows: int) -> Self:
-        """A copy with nothing left open, for an agent with this budget and this many rows."""
+    def timed(self, max_frame: int) -> Self:
+        """A copy whose schedules all have an end, for an agent with this budget."""
         timed = {key: value for key, value in self if isinstance(value, Schedule | LRScheduler)}
         return self.replace(**{key: value.resolved(max_frame) for key, value in timed.items()})
 
@@ -103,6 +103,10 @@ class Hyper(nn.Module):
                 self.register_buffer(name, torch.tensor(value.at(0)))
                 if value.name != "no_decay":
                     self._moving.append((name, value.at, self.get_buffer(name).numpy()))
+
+    @property
+    def from_spec(self) -> list[str]:
+        return list(self._buffers)
 
     def advance(self, frame: int) -> None:
         for name, schedule, buffer in self._moving:

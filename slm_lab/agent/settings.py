@@ -1,19 +1,20 @@
 """The spec's `agent` block."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from slm_lab.agent.algorithm.base import ALGORITHMS, AlgorithmSettings
 from slm_lab.agent.memory.base import MEMORIES, MemorySettings
 from slm_lab.agent.net.base import NETS, NetSettings
 from slm_lab.agent.net.conv import NATURE_LAYERS, ConvNet, output_size
 from slm_lab.agent.schedules import ScheduledSettings
+from slm_lab.agent.start import StartSettings
 from slm_lab.compute.hardware import has_fast_bfloat16
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError, show, under
-from slm_lab.spec.settings import Settings, with_defaults
+from slm_lab.spec.settings import AS_LIST, Settings, with_defaults
 
 # Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
 _HEAVY = 2**23
@@ -32,6 +33,14 @@ class AgentSettings(Settings):
     """Its nets and their optimiser. The algorithm has a default."""
     critic_net: SerializeAsAny[NetSettings] | None = None
     """The keys in which a critic differs from `net`."""
+    seats: Annotated[list[str], Field(min_length=1), AS_LIST] | None = None
+    """Glob patterns over the names of a PettingZoo environment's agents, or of Unity's behaviours."""
+    share_weights: bool = True
+    """With false, each body has its own weights, optimiser state and experience."""
+    init_from: StartSettings | None = None
+    """A run whose weights to start from. What this block leaves out of `algorithm` and `net` is that run's."""
+    frozen: bool = False
+    """Act greedily, and never learn."""
 
     _given: dict[str, Any] = PrivateAttr({})  # the block as it was written
 
@@ -52,7 +61,7 @@ class AgentSettings(Settings):
                 parsed["memory"] = MEMORIES.parse(_over(defaults["memory"], block.get("memory") or {}, MEMORIES))
         if has["net"]:
             parsed |= _parse_nets(defaults, block.get("net") or {}, block.get("critic_net") or {})
-        return parsed | {"name": block.get("name") or settings.name}
+        return block | dict.fromkeys(has) | parsed | {"name": block.get("name") or settings.name}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -63,19 +72,43 @@ class AgentSettings(Settings):
             ALGORITHMS.find(agent.algorithm.name).check_settings(agent)
         return agent
 
-    def resolved(self, max_frame: int, rows: int, states: StateCodec) -> Self:
-        """A copy with nothing left open, for an agent with this budget, this many rows and such states."""
+    def resolved(self, rows: int, states: Sequence[StateCodec]) -> Self:
+        """A copy with only its schedules left open, for learners with this many rows. `states` has each task's."""
         agent, written = self, self._given.get("net") or {}
         chosen = not isinstance(written, dict) or written.keys() & {"type", "hid_layers"}
-        if self.net and not chosen and any(output_size(part, NATURE_LAYERS) for part in states.parts):
+        images = [any(output_size(part, NATURE_LAYERS) for part in own.parts) for own in states]
+        if self.net and self.net.type == "MLPNet" and not chosen and all(images):
             agent = self.parse(self._given | {"net": written | {"type": "ConvNet"}})
-        parts = {key: part.resolved(max_frame, rows) for key, part in agent if isinstance(part, ScheduledSettings)}
+        parts = {key: part for key, part in agent if isinstance(part, NetSettings)}
         for key, part in parts.items():
-            if isinstance(part, NetSettings) and part.precision == "auto":
+            if part.type == "MLPNet" and len(states) > 1 and self.share_weights and getattr(part, "hid_layers", None):
+                parts[key] = NETS.parse(part.model_dump() | {"type": "HydraMLPNet"})
+        for key, part in parts.items():
+            if part.precision == "auto":
                 suited = hasattr(part, "conv_hid_layers") or ALGORITHMS.find(self.algorithm.name).dense_bfloat16
                 low = suited and agent.is_heavy(part) and has_fast_bfloat16()
                 parts[key] = part.replace(precision="bfloat16" if low else "float32")
-        return agent.replace(**parts)
+        return agent.replace(algorithm=agent.algorithm.for_rows(rows), **parts)
+
+    def timed(self, max_frame: int) -> Self:
+        """A copy whose schedules all have an end. The recorded spec leaves it open, so that it follows the budget."""
+        return self.replace(**{key: own.timed(max_frame) for key, own in self if isinstance(own, ScheduledSettings)})
+
+    def for_task(self, index: int, count: int) -> Self:
+        nets = {}
+        for key, net in self:
+            if isinstance(net, NetSettings):
+                with under(key):
+                    nets[key] = net.for_task(index, count)
+        return self.replace(**nets)
+
+    @property
+    def has_heads(self) -> bool:
+        return self.net is not None and self.net.type == "HydraMLPNet"
+
+    @property
+    def centralized(self) -> bool:
+        return getattr(self.algorithm, "centralized_critic", False)
 
     def is_heavy(self, net: NetSettings | None) -> bool:
         """Whether an update of this net is bound by matrix products."""

@@ -1,22 +1,25 @@
 """The command line. It imports the lab only once the arguments are known to be good."""
 
 import contextlib
+import faulthandler
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
-from slm_lab.spec.errors import RunError, SpecError, show, suggest
-from slm_lab.spec.overrides import parse_value, split_assignments
-
-MODES = ("train", "dev", "check")
-USAGE = "SPEC_FILE SPEC_NAME MODE"
+from slm_lab.cli.request import USAGE, Request
+from slm_lab.spec.errors import RunError, SpecError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _number(text: str, least: int = 0) -> Any:
+    return typer.Option(metavar="N", min=least, help=text, show_default=False)
 
 
 @app.command(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,38 +33,49 @@ def run(
         list[str] | None, typer.Option("--var", metavar="NAME=VALUE", help="Fill ${NAME} in the spec.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: data/<spec name>_<timestamp>.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder to write. Default: data/<spec name>_<timestamp>, or RUN itself."),
     ] = None,
+    trial: Annotated[int | None, _number("Pick a trial of RUN. Default: the best.")] = None,
+    session: Annotated[int | None, _number("Pick a session. Default: the best, or for eval all.")] = None,
+    agent: Annotated[int | None, _number("Pick an agent.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="WHICH", help="best or last. To resume past a damaged one: previous.")
+    ] = None,
+    episodes: Annotated[int | None, _number("Episodes to score or to show.", least=1)] = None,
+    seed: Annotated[int | None, _number("The seed of those episodes.")] = None,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Record into a .gif or an .mp4.")] = None,
+    others: Annotated[list[str] | None, typer.Option("--with", metavar="RUN", help="A run to compare with.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the summary, and nothing else, on standard output.")
     ] = False,
 ) -> None:
-    """Run a spec. SPEC_FILE is a path, or a shipped file such as demo.json.
+    """Run a spec. SPEC_FILE is a path, or a shipped file such as demo.json. RUN is a run folder, or latest.
 
     \b
     Modes:
-      train   train meta.max_session seeds
-      dev     train one seed eagerly, rendered and verbose
-      check   validate the spec and show what it builds; train and write nothing
+      train        train meta.max_session seeds; train@RUN resumes
+      dev          train one seed eagerly, rendered and verbose
+      search       search hyperparameters; search@RUN resumes
+      check        validate the spec and show what it builds; train and write nothing
+      eval@RUN     score saved policies on fresh episodes
+      enjoy@RUN    show or record a saved policy
+      export@RUN   write the policy as ONNX
+      report@RUN   rebuild the report, or compare runs
 
     \b
-    Example:
+    Examples:
       slm-lab demo.json ppo_cartpole train --set meta.seed=1
+      slm-lab eval@latest --episodes 100
     """
     with _exit_status():
-        if len(arguments) != 3:
-            raise SpecError(f"expected {USAGE}, as in: demo.json ppo_cartpole train. Got: {' '.join(arguments)}")
-        file, name, mode = arguments
-        if mode not in MODES:
-            raise SpecError(f"unknown mode {show(mode)}. {suggest(mode, MODES)}")
-        overrides = [(path, parse_value(text)) for path, text in split_assignments(assignments or [], "--set")]
-        filled = dict(split_assignments(variables or [], "--var"))
+        options = {"set": assignments, "var": variables, "out": out, "trial": trial, "session": session, "agent": agent}
+        options |= {"checkpoint": checkpoint, "episodes": episodes, "seed": seed, "video": video, "with": others}
+        request = Request(arguments, options)
         with _standard_output(reserved=as_json) as output:
             from slm_lab.cli import modes
 
-            result = modes.run(mode, file, name, overrides, filled, out, output if as_json else None)
-            if result:
-                print(result, file=output)
+            modes.run(request, output, as_json)
 
 
 @contextlib.contextmanager
@@ -92,4 +106,6 @@ def _exit_status() -> Iterator[None]:
 
 
 def main() -> None:
+    faulthandler.enable()  # a crash in native code says where it was
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     app()

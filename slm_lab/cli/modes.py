@@ -1,97 +1,102 @@
-"""What each mode does, and what it prints."""
+"""What each mode does."""
 
 import json
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TextIO
 
-from slm_lab.cli.progress import MAX_BODIES, Display
+from slm_lab.cli import printing
+from slm_lab.cli.progress import Display
+from slm_lab.cli.request import Request
+from slm_lab.experiment.playback import Playback
+from slm_lab.experiment.resolve import announce
 from slm_lab.experiment.session import Session
-from slm_lab.experiment.spec import load_spec
+from slm_lab.experiment.spec import Spec, load_run_spec, load_spec
 from slm_lab.experiment.trial import Trial
-from slm_lab.storage.run_folder import RunFolder
+from slm_lab.spec.errors import SpecError
+from slm_lab.storage.files import as_json, write_atomically
+from slm_lab.storage.run_folder import check_free
+from slm_lab.storage.saved_run import SavedRun
 
 
-def run(
-    mode: str,
-    file: str,
-    name: str,
-    overrides: list[tuple[str, Any]],
-    variables: dict[str, str],
-    out: Path | None,
-    json_output: TextIO | None,
-) -> str:
-    """Run a mode. Returns the text to print, unless the result went to `json_output`."""
-    with Display(verbose=mode == "dev") as display:
-        spec = load_spec(file, name, overrides, variables)
-        if mode == "check":
-            with closing(Session(spec)) as session:
-                found = inspect(session)
-            return json.dumps(found, indent=2) if json_output else describe(found)
+def run(request: Request, output: TextIO, wants_json: bool) -> None:
+    work: Any = None
+    try:
+        with Display(verbose=request.mode == "dev") as display:
+            if request.mode in ("train", "dev", "search"):
+                work = _prepare(request)
+                result = work.run(display.watch)
+            else:
+                result = {"check": _check, "report": _report}.get(request.mode, _play)(request)
+    except BaseException:
+        if work and work.record and wants_json:  # the summary names the failure
+            print(json.dumps(work.record.summary, indent=2), file=output)
+        raise
+    print(json.dumps(result, indent=2) if wants_json else printing.describe(request.mode, result), file=output)
+
+
+def _given_spec(request: Request) -> Spec | None:
+    return request.spec and load_spec(*request.spec, request.overrides, request.variables)
+
+
+def _prepare(request: Request) -> Any:
+    kind: Any = Trial
+    if request.mode == "search":
+        from slm_lab.experiment.search.experiment import Experiment as kind  # type: ignore[no-redef]
+    spec = _given_spec(request)
+    if request.run:
+        extra = {"fall_back": True} if request.options["checkpoint"] else {}
+        return kind.resume(request.run, request.overrides, spec=spec, out=request.out, **extra)
+    if request.out:
+        check_free(request.out)  # before environments are built, which can be slow
+    return kind(spec, request.out, **({"dev": True} if request.mode == "dev" else {}))
+
+
+def _check(request: Request) -> dict[str, Any]:
+    spec = _given_spec(request) or load_run_spec(SavedRun(request.run).path / "spec.json", request.overrides)
+    search = {}
+    if spec.search:
+        from slm_lab.experiment.search.plan import Plan
+
+        plan = Plan(spec)
+        search = {"search": {"trials": plan.trials, "parameters": [own.name for own in plan.parameters]}}
+    with closing(Session(spec)) as session:
+        announce(session.spec.replace(search={}))
+        return printing.inspect(session) | search
+
+
+def _play(request: Request) -> dict[str, Any]:
+    saved, options, out = SavedRun(request.run), request.options, request.out
+    picked = options["trial"], options["session"]
+    entries = saved.sessions(*picked) if request.mode == "eval" else [saved.best_session(*picked)]
+    spec = _given_spec(request) or load_run_spec(saved.spec_file(entries[0]["trial"]), request.overrides)
+    if any(path.split(".")[0] == "agent" for path, _ in request.overrides):
+        raise SpecError(
+            f"{request.mode} plays the agents as they were saved, so --set can change only env, body and meta"
+        )
+    if (options["agent"] or 0) >= len(spec.agent):
+        raise SpecError(f"the run has no agent {options['agent']}")
+    playback = Playback(saved, spec, entries, options["checkpoint"])
+    if request.mode == "export":
+        return playback.export(options["agent"], out)
+    if request.mode == "enjoy":
+        result = playback.enjoy(options["episodes"], options["seed"], options["video"], out)
+    else:
         if out:
-            RunFolder.check_free(out.expanduser())
-        trial = Trial(spec, out, dev=mode == "dev")
-        try:
-            trial.run(display.follow)
-        finally:
-            if trial.record and json_output:  # also after a failure, which the summary names
-                print(json.dumps(trial.record.summary, indent=2), file=json_output)
-    return "" if json_output else _results(trial)
+            check_free(out)
+        result = playback.evaluate(options["episodes"], options["seed"])
+    for entry in result["sessions"]:
+        entry["bodies"] = [body for body in entry["bodies"] if options["agent"] in (None, body["aeb"][0])]
+    if out and request.mode == "eval":
+        write_atomically(out / "summary.json", as_json(result))
+    return result
 
 
-def inspect(session: Session) -> dict[str, Any]:
-    """What a spec builds."""
-    stepping = {env.e: env.stepping for env in session.envs}
-    groups = [
-        {
-            "bodies": [[group.a, group.e, b] for b in group.slots],
-            "agent": session.spec.agent[group.a].name,
-            "env": group.env_name,
-            "copies": group.copies,
-            "stepping": stepping[group.e],
-            "observation_space": " ".join(str(group.states.space).split()),
-            "action_space": " ".join(str(group.actions.space).split()),
-        }
-        for group in session.aeb_space.groups
-    ]
-    agents = [
-        {
-            "name": settings.name,
-            "parameters": sum(p.numel() for p in agent.algorithm.parameters() if p.requires_grad),
-            "updates_per_frame": settings.algorithm.updates_per_frame(agent.algorithm.context.rows, settings.episodic),
-        }
-        for settings, agent in zip(session.spec.agent, session.agents, strict=True)
-    ]
-    return {"name": session.spec.name, "groups": groups, "agents": agents, "spec": session.spec.to_json()}
+def _report(request: Request) -> dict[str, Any]:
+    from slm_lab.analysis.report import write_report
 
-
-def describe(found: dict[str, Any]) -> str:
-    lines = ["Resolved spec:", json.dumps({found["name"]: found["spec"]}, indent=2, ensure_ascii=False), ""]
-    for group in found["groups"]:
-        first, last = tuple(group["bodies"][0]), tuple(group["bodies"][-1])
-        lines += [
-            f"{f'Body {first}' if first == last else f'Bodies {first} to {last}'}: {group['agent']} in {group['env']}",
-            f"  copies        {group['copies']} a body, stepped {group['stepping']}",
-            f"  observations  {group['observation_space']}",
-            f"  actions       {group['action_space']}",
-        ]
-    for a, agent in enumerate(found["agents"]):
-        rate = agent["updates_per_frame"]
-        updates = f"{rate:.4g} updates per frame" if rate else "no fixed number of updates per frame"
-        lines.append(f"Agent {a}: {agent['name']}, {agent['parameters']:,} parameters, {updates}")
-    return "\n".join([*lines, f"{found['name']} is ready to train."])
-
-
-def _results(trial: Trial) -> str:
-    assert trial.record
-    lines = []
-    for entry in trial.record.summary["sessions"]:
-        frames, seconds, bodies = entry["frames"], entry["train_seconds"], entry["bodies"]
-        speed = f"{frames:,} frames in {seconds:.1f} s ({frames / max(seconds, 1e-4):,.0f} a second)"
-        lines.append(f"Session {entry['session']}, seed {entry['seed']}: {speed}")
-        for body in bodies[:MAX_BODIES]:
-            score = f"return {body['eval_return']:.1f} over {body['episodes']} evaluation episodes"
-            lines.append(f"  Body {tuple(body['aeb'])}: {score}")
-        if len(bodies) > MAX_BODIES:
-            lines.append(f"  and {len(bodies) - MAX_BODIES} more bodies")
-    return "\n".join([*lines, f"Run folder: {trial.record.path}", f"Learning curve: {trial.record.graph}"])
+    saved, out = SavedRun(request.run), request.out
+    others: list[Path] = [SavedRun(other).path for other in request.options["with"] or ()]
+    if out and out.resolve() != saved.path.resolve() and (out / "spec.json").exists():
+        raise SpecError(f"{out} is another run, and a run is never overwritten. Choose another --out.")
+    return saved.summary | {"report": str(write_report(saved.path, others, out))}

@@ -1,7 +1,7 @@
 """Progress on standard error: a live display on a terminal, and plain lines elsewhere."""
 
 import logging
-import threading
+import time
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
@@ -10,36 +10,33 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from slm_lab.experiment.session import Session
-from slm_lab.space.body import Body
+from slm_lab.experiment.progress import FIGURES, BodyProgress, Progress
+from slm_lab.experiment.runner import Job, Update
 
-MAX_BODIES = 12
 _PLAIN_SECONDS = 10.0
-_COLUMNS = {
-    "episodes": ("train", "epi", ",d"),
-    "return": ("train", "total_reward_ma", ".1f"),
-    "evaluation": ("eval", "total_reward", ".1f"),
-    "loss": ("train", "loss", ".3g"),
-    "frames/s": ("train", "fps", ",.0f"),
-}
+_MAX_SESSIONS = 8
+_FORMATS = dict(zip(FIGURES, (",d", ".1f", ".1f", ".3g", ",.0f"), strict=True))
 
 
-def _cells(body: Body) -> dict[str, str]:
-    values = {title: (body.latest(table, column), form) for title, (table, column, form) in _COLUMNS.items()}
-    return {title: "" if value is None else format(value, form) for title, (value, form) in values.items()}
+def _cells(body: BodyProgress) -> dict[str, str]:
+    return {title: "" if value is None else format(value, _FORMATS[title]) for title, value in body.figures.items()}
+
+
+def _name(body: BodyProgress) -> str:
+    return f"{body.aeb} {body.seat}" if body.seat else str(body.aeb)
 
 
 class Display(logging.Handler):
-    """Shows the lab's notices, and watches the current session from a thread, so that the loop does no drawing."""
+    """Shows the lab's notices, and all the sessions that are running. A thread draws, so that the loop does not."""
 
     def __init__(self, verbose: bool) -> None:
         super().__init__()
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._verbose = verbose
-        self._session: Session | None = None
-        self._done = threading.Event()
+        self._running: dict[str, Progress] = {}  # by title
         self._live: Live | None = None
-        self._printer = threading.Thread(target=self._print_lines, daemon=True)
+        self._printed_at = time.monotonic()
+        self._told: set[str] = set()
 
     def __enter__(self) -> Self:
         logger = logging.getLogger("slm_lab")
@@ -49,57 +46,63 @@ class Display(logging.Handler):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
         if self._live:
             self._live.stop()
-        elif self._session:
-            self._printer.join()
-            self._print_line(self._session)
         logging.getLogger("slm_lab").removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(self.format(record))
+        text = self.format(record)
+        if text not in self._told:  # every session gives the same warnings
+            self._console.print(text)
+        if record.levelno >= logging.WARNING:
+            self._told.add(text)
 
-    def follow(self, session: Session) -> None:
-        first, self._session = self._session is None, session
-        if first and self._console.is_terminal and not self._console.is_dumb_terminal:
-            self._live = Live(
-                console=self._console, get_renderable=self._draw, refresh_per_second=3, redirect_stdout=False
-            )
-            self._live.start()
-        elif first:
-            self._printer.start()
+    def watch(self, job: Job, update: Update) -> None:
+        title = job.title
+        running = {
+            own: progress for own, progress in self._running.items() if own != title or update.status == "running"
+        }
+        self._running = running | ({title: update.progress} if update.progress and update.status == "running" else {})
+        if update.status != "running" and update.progress and not job.in_search:
+            self._print_lines(title, update.progress)
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            if not self._live:
+                self._live = Live(
+                    console=self._console,
+                    get_renderable=self._draw,
+                    refresh_per_second=3,
+                    transient=True,
+                    redirect_stdout=False,
+                )
+                self._live.start()
+        elif time.monotonic() - self._printed_at >= _PLAIN_SECONDS:
+            self._printed_at = time.monotonic()
+            for own, progress in self._running.items():
+                self._print_lines(own, progress)
 
     def _draw(self) -> RenderableType:
-        assert self._session
-        session = self._session
-        bars = Table.grid(padding=(0, 2))
-        for env in session.envs:
-            frame, total = env.clock.frame, env.clock.max_frame
-            bars.add_row(Text(env.settings.name), ProgressBar(total, frame, width=30), f"{frame:,} of {total:,} frames")
-        table = Table("body", box=None, header_style="dim", pad_edge=False)
-        for title in _COLUMNS:
-            table.add_column(title, justify="right", min_width=8)
-        bodies = session.aeb_space.bodies
-        for body in bodies[:MAX_BODIES]:
-            table.add_row(str(body.aeb), *_cells(body).values())
-        if len(bodies) > MAX_BODIES:
-            table.add_row(f"{len(bodies) - MAX_BODIES} more")
-        return Group(Text(_title(session), style="bold"), bars, table)
+        running = list(self._running.items())
+        parts = [part for title, progress in running[:_MAX_SESSIONS] for part in _panel(title, progress)]
+        return Group(
+            *parts, *[Text(f"and {len(running) - _MAX_SESSIONS} more sessions")] * (len(running) > _MAX_SESSIONS)
+        )
 
-    def _print_lines(self) -> None:
-        while not self._done.wait(_PLAIN_SECONDS) and self._session:
-            self._print_line(self._session)
-
-    def _print_line(self, session: Session) -> None:
-        for body in session.aeb_space.bodies[:MAX_BODIES]:
-            clock = body.group.clock
-            figures = "".join(f", {title} {cell}" for title, cell in _cells(body).items() if cell)
-            self._console.print(
-                f"{_title(session)}, body {body.aeb}: frame {clock.frame:,} of {clock.max_frame:,}{figures}"
-            )
+    def _print_lines(self, title: str, progress: Progress) -> None:
+        for body in progress.bodies:
+            _, frame, total = progress.envs[body.aeb[1]]
+            figures = "".join(f", {name} {cell}" for name, cell in _cells(body).items() if cell)
+            self._console.print(f"{title}, body {_name(body)}: frame {frame:,} of {total:,}{figures}")
 
 
-def _title(session: Session) -> str:
-    count = session.meta.max_session
-    return session.spec.name + (f", session {session.index}" if count > 1 else "")
+def _panel(title: str, progress: Progress) -> list[RenderableType]:
+    bars = Table.grid(padding=(0, 2))
+    for name, frame, total in progress.envs:
+        bars.add_row(Text(name), ProgressBar(total, frame, width=30), f"{frame:,} of {total:,} frames")
+    table = Table("body", box=None, header_style="dim", pad_edge=False)
+    for name in FIGURES:
+        table.add_column(name, justify="right", min_width=8)
+    for body in progress.bodies:
+        table.add_row(Text(_name(body)), *_cells(body).values())
+    if progress.more_bodies:
+        table.add_row(f"{progress.more_bodies} more")
+    return [Text(title, style="bold"), bars, table]

@@ -6,7 +6,8 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,22 @@ log = logging.getLogger(__name__)
 
 def cache_folder() -> Path:
     return Path(os.environ.get("SLM_LAB_CACHE") or platformdirs.user_cache_dir("slm_lab")) / "compiled"
+
+
+@contextmanager
+def torch_settings(threads: int, deterministic: bool = False) -> Iterator[None]:
+    """Set what shapes torch's results, for a while."""
+    before = torch.get_num_threads()
+    switched = deterministic and not torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(threads)
+    if switched:
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        if switched:
+            torch.use_deterministic_algorithms(False)
 
 
 class Compiler:
@@ -68,4 +85,8 @@ def _cache_key(digest: str) -> str:
     """The fingerprint, with all else that shapes the machine code."""
     machine = (platform.machine(), platform.libc_ver(), cpu_features(), torch.backends.cpu.get_cpu_capability())
     versions = (torch.__version__, sys.implementation.cache_tag, Path(build.__file__).read_bytes())
-    return hashlib.sha256(repr((digest, machine, versions, torch.get_num_threads())).encode()).hexdigest()[:32]
+    return hashlib.sha256(
+        repr(
+            (digest, machine, versions, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
+        ).encode()
+    ).hexdigest()[:32]

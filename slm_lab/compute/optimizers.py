@@ -147,6 +147,7 @@ class Optimizer(nn.Module):
     max_norm: Tensor
     accumulated: Tensor
     pieces: Tensor
+    from_spec = ("lr", "max_norm")
 
     def __init__(self, modules: Sequence[nn.Module], settings: OptimSettings, max_norm: float | None) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
 """What every kind of environment has in common."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -10,8 +9,8 @@ from pydantic import Field, field_validator
 from slm_lab.space.aeb_space import AEBSpace, StepSpace
 from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
-from slm_lab.space.layout import AEB
 from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS
+from slm_lab.space.seating import Seating
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError, nearest, show
 from slm_lab.spec.registry import Registry
@@ -24,7 +23,7 @@ class EnvSettings(Settings):
     name: str = Field(min_length=1)
     """A registry id, `module:id` to import a module first, or `module:Class` or `module:factory`."""
     kind: str = "gymnasium"
-    """The kind of environment."""
+    """gymnasium, pettingzoo or unity."""
     max_frame: Count
     """The budget, in steps of single copies, summed over all copies."""
     num_envs: Count = 1
@@ -45,6 +44,8 @@ class EnvSettings(Settings):
     """How many of the latest observations make a state. By default 1, or 4 with `frame_op` or on Atari."""
     info_keys: list[str] = []
     """Numbers from `info` to log as columns. An episode's value is the last that it gave."""
+    timeout: Positive | None = 60.0
+    """Seconds after which a step or a reset counts as hung, and the run fails. With null, it waits for ever."""
     kwargs: dict[str, Any] = {}
     """Arguments for the constructor, verbatim."""
 
@@ -67,7 +68,7 @@ class EnvSettings(Settings):
     @classmethod
     def _usable_as_columns(cls, keys: list[str]) -> list[str]:
         for index, key in enumerate(keys):
-            if key in (*EPISODE_COLUMNS, *TRAIN_COLUMNS, *EVAL_COLUMNS, *keys[:index]):
+            if key in (*EPISODE_COLUMNS, *TRAIN_COLUMNS, *EVAL_COLUMNS, "life", *keys[:index]):
                 raise SpecError(f"there is already a column named {show(key)}", index)
             if not key.strip() or key.lstrip()[0] in "=+-@":
                 raise SpecError(f"{show(key)} cannot head a column: a spreadsheet would not read it as text", index)
@@ -76,6 +77,11 @@ class EnvSettings(Settings):
     @property
     def frames(self) -> int:
         return self.frame_op_len or (4 if self.frame_op else 1)
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether only one session at a time can have it."""
+        return False
 
     def step_limit(self) -> int | None:
         """The most steps that an episode can have, if that is known."""
@@ -91,21 +97,41 @@ class Purpose:
     evaluation: bool = False  # a row plays one episode after each reset, and may then rest
     processes: int = 1  # the most that may step it, the caller's included
     render_mode: str | None = None  # of the first copy
+    dev: bool = False  # someone is watching
+    centralized: frozenset[int] = frozenset()  # the agents that are to be shown its global state
+    trainer: "Env | None" = None  # for an evaluation during training, the instance that trains
 
 
 class Env:
     """An environment with all its copies. It reads and writes the dense rows of its `groups`."""
 
     Settings: ClassVar[type[EnvSettings]] = EnvSettings
-    groups: list[Group]
+    has_seats: ClassVar[bool] = False  # whether its bodies share its copies, each in a seat
+    whole_games: ClassVar[bool] = False  # whether in an evaluation it plays until no row is due, and all that counts
+    watched: ClassVar[bool] = True  # whether the session enforces its `timeout`
+    most_evaluation_copies: ClassVar[int] = 16
+    fps: float = 30  # of its pictures
+    open_seats = False  # whether seats may appear that it does not have yet
+    disturbed = False  # set by an evaluation that has borrowed it, so that its open episodes are lost
     stepping: str  # how the copies are stepped, in words
 
-    def __init__(self, settings: Any, e: int, bodies: Sequence[AEB], purpose: Purpose) -> None:
-        self.settings, self.e, self.purpose = settings, e, purpose
-        self.clock = Clock(settings.max_frame, settings.clock_speed)
+    def __init__(self, settings: Any, e: int, seating: Seating, purpose: Purpose) -> None:
+        self.settings, self.e, self.seating, self.purpose = settings, e, seating, purpose
+        self.clock = Clock(settings.max_frame, settings.clock_speed, copies=purpose.copies)
+        self.groups: list[Group] = []
+        self._aeb_space: AEBSpace | None = None
 
     def join(self, aeb_space: AEBSpace) -> None:
-        self.step_e = aeb_space.step.for_env(self.e)
+        self._aeb_space, self.step_e = aeb_space, aeb_space.step.for_env(self.e)
+
+    def add_group(self, group: Group) -> None:
+        """Add bodies, at the start or during any reset or step."""
+        self.groups.append(group)
+        if self._aeb_space:
+            self._aeb_space.add(group)
+
+    def locate(self) -> str:
+        return f"environment {self.e} ({self.settings.name}), frame {self.clock.frame}"
 
     def space_reset(self, seed: int) -> DataSpace:
         """Start an episode in every row, and return the states."""
@@ -122,5 +148,22 @@ class Env:
     def close(self) -> None:
         """Release processes and windows."""
 
+    def get_state(self) -> dict[str, Any]:
+        """All that `set_state` needs. The rows and the clock are saved elsewhere."""
+        return {}
 
-ENV_KINDS = Registry("environment kind", Env, {"gymnasium": "slm_lab.env.gymnasium.env:GymnasiumEnv"}, key="kind")
+    def set_state(self, state: dict[str, Any]) -> bool:
+        """In place of a first reset: add the groups that it had, and say whether its open episodes are back exactly."""
+        return False
+
+
+ENV_KINDS = Registry(
+    "environment kind",
+    Env,
+    {
+        "gymnasium": "slm_lab.env.gymnasium.env:GymnasiumEnv",
+        "pettingzoo": "slm_lab.env.pettingzoo.env:PettingZooEnv",
+        "unity": "slm_lab.env.unity.env:UnityEnv",
+    },
+    key="kind",
+)

@@ -1,10 +1,12 @@
 """A session's three tables: rows go to each body's log and to disk together."""
 
 import logging
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from slm_lab.compute.compiler import Compiler
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS, GroupLog
 from slm_lab.space.rows import Columns
-from slm_lab.storage.run_folder import Table
+from slm_lab.storage.state import restore
+from slm_lab.storage.table import Table
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,9 @@ class Stopwatch:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
+        self.start()
+
+    def start(self) -> None:
         self._started, self._aside = time.perf_counter(), 0.0
         self._stopped: float | None = None
 
@@ -32,7 +38,14 @@ class Stopwatch:
 
     @property
     def training(self) -> float:
-        return self.wall - self._aside - self._compiler.seconds
+        return max(self.wall - self._aside - self._compiler.seconds, 0.0)
+
+    def get_state(self) -> dict[str, float]:
+        return {"wall": self.wall, "aside": self.wall - self.training}
+
+    def set_state(self, state: dict[str, float]) -> None:
+        self._started -= state["wall"]
+        self._aside += state["aside"]
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -49,59 +62,110 @@ class Stopwatch:
 class Journal:
     """Writes `train.csv`, `eval.csv` and `episodes.csv`. Episodes are not kept in memory."""
 
-    def __init__(self, path: Path, aeb_space: AEBSpace, algorithms: Sequence[Algorithm], watch: Stopwatch) -> None:
+    def __init__(
+        self, path: Path, aeb_space: AEBSpace, algorithms: Sequence[Algorithm], watch: Stopwatch, tensorboard: bool
+    ) -> None:
         self._logs, self._algorithms, self._watch = aeb_space.logs, algorithms, watch
         self._info_keys = list(dict.fromkeys(key for group in aeb_space.groups for key in group.info_keys))
         self._unseen = set(self._info_keys)
-        self._train = Table(path / "train.csv", [*TRAIN_COLUMNS, *self._info_keys])
-        self._eval = Table(path / "eval.csv", [*EVAL_COLUMNS, *self._info_keys])
-        self._episodes = Table(path / "episodes.csv", [*EPISODE_COLUMNS, *self._info_keys])
-        self._last_point = {own.group.e: (0, 0.0) for own in self._logs}  # frame and training seconds
+        columns = {"train": TRAIN_COLUMNS, "eval": EVAL_COLUMNS, "episodes": EPISODE_COLUMNS}
+        self._tables = {name: Table(path / f"{name}.csv", [*own, *self._info_keys]) for name, own in columns.items()}
+        self.paths = [table.path for table in self._tables.values()]
+        self._last_point = [[0, 0.0] for _ in range(aeb_space.shape[1])]  # each environment's frame and seconds
+        self._board_path = path / "tensorboard" if tensorboard else None
+        self._board: Any = None
+
+    def start(self) -> None:
+        for table in self._tables.values():
+            table.start()
+        self._open_board()
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "tables": self._tables,
+            "unseen": sorted(self._unseen),
+            "last_point": self._last_point,
+            "watch": self._watch,
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Cut the tables back to where they were, and read the bodies' logs from them."""
+        import pandas as pd
+
+        restore(self.get_state(), state)
+        self._unseen = set(state["unseen"])
+        self._open_board()
+        for name in ("train", "eval"):
+            rows = pd.read_csv(
+                self._tables[name].path, float_precision="round_trip", keep_default_na=False, na_values=""
+            )
+            columns = {key: column.to_numpy() for key, column in rows.items()}
+            for own in self._logs:
+                own.load(name, columns)
+            if self._board and len(rows):
+                self._board.add(name, columns)
 
     def write_episodes(self) -> None:
         for own in self._logs:
             if rows := own.take_episodes():
-                self._episodes.append(rows)
+                self._tables["episodes"].append(rows)
                 self._unseen -= {key for key in own.group.info_keys if not np.isnan(rows[key]).all()}
 
     def write_train(self, envs: Sequence[int]) -> None:
         """A log point for each body in these environments, unless it has one at this frame."""
-        self.write_episodes()
         logs = [
             own
             for own in self._logs
             if own.group.e in envs and own.group.clock.frame > self._last_point[own.group.e][0]
         ]
-        reports = {a: self._report(a) for a in dict.fromkeys(own.group.a for own in logs)}
-        blank = dict.fromkeys([*self._train.columns, *(name for report in reports.values() for name in report)], np.nan)
-        seconds = self._watch.training
+        if not logs:
+            return
+        self.write_episodes()
+        reports = {}
+        for a in dict.fromkeys(own.group.a for own in logs):
+            groups = [own.group for own in logs if own.group.a == a]
+            reports |= dict(zip(groups, map(self._renamed, self._algorithms[a].reports(groups)), strict=True))
+        names = [*self._tables["train"].columns, *(name for report in reports.values() for name in report)]
+        blank, seconds = dict.fromkeys(names, np.nan), self._watch.training
         for own in logs:
             frame, (last_frame, last_seconds) = own.group.clock.frame, self._last_point[own.group.e]
             fps = round((frame - last_frame) / max(seconds - last_seconds, 1e-9), 1)
-            self._write(
-                self._train, own.add_train(blank | reports[own.group.a] | self._stamp(own, frame) | {"fps": fps})
-            )
-        self._last_point |= {own.group.e: (own.group.clock.frame, seconds) for own in logs}
+            self._write("train", own.add_train(blank | reports[own.group] | self._stamp(own, frame) | {"fps": fps}))
+        for own in logs:
+            self._last_point[own.group.e] = [own.group.clock.frame, seconds]
 
-    def write_eval(self, e: int, frame: int, results: Sequence[Columns]) -> None:
+    def write_eval(self, e: int, frame: int, episodes: Columns) -> None:
         blank = dict.fromkeys(self._info_keys, np.nan)
-        for own, episodes in zip((own for own in self._logs if own.group.e == e), results, strict=True):
-            self._write(self._eval, own.add_eval(episodes, blank | self._stamp(own, frame)))
+        for own in (own for own in self._logs if own.group.e == e):
+            self._write("eval", own.add_eval(episodes, blank | self._stamp(own, frame)))
 
     def warn_of_unseen_keys(self) -> None:
         if self._unseen and any(own.epi.any() for own in self._logs):
             log.warning("No training episode's info had these info_keys: %s.", ", ".join(sorted(self._unseen)))
 
-    def _write(self, table: Table, block: Columns) -> None:
-        table.append(block)
+    def _open_board(self) -> None:
+        if self._board_path:
+            from slm_lab.analysis.tensorboard import Board
+
+            shutil.rmtree(self._board_path, ignore_errors=True)  # it may have rows from after the checkpoint
+            self._board = Board(self._board_path)
+
+    def _write(self, table: str, block: Columns) -> None:
+        self._tables[table].append(block)
+        if self._board:
+            self._board.add(table, block)
         for index in range(len(block["b"])) if log.isEnabledFor(logging.DEBUG) else ():
             cells = (f"{name} {column[index]:.6g}" for name, column in block.items() if not np.isnan(column[index]))
-            log.debug("%s: %s", table.path.stem, ", ".join(cells))
+            log.debug("%s: %s", table, ", ".join(cells))
 
-    def _report(self, a: int) -> dict[str, float]:
+    def _renamed(self, report: dict[str, Any]) -> dict[str, Any]:
         """Where an algorithm's statistic has the name of an info key, the statistic gives way."""
-        report = self._algorithms[a].report()
         return {f"agent_{name}" if name in self._info_keys else name: value for name, value in report.items()}
 
-    def _stamp(self, own: GroupLog, frame: int) -> dict[str, float]:
-        return {"frame": frame, "opt_step": self._algorithms[own.group.a].updates, "wall_t": round(self._watch.wall, 3)}
+    def _stamp(self, own: GroupLog, frame: int) -> dict[str, Any]:
+        steps = self._algorithms[own.group.a].updates_of(own.group)
+        return {"frame": frame, "opt_step": steps, "wall_t": round(self._watch.wall, 3)}

@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from slm_lab.spec.errors import SpecError
+from slm_lab.experiment.search.settings import Objective, Pruner
+from slm_lab.spec.errors import SpecError, under
 from slm_lab.spec.settings import Count, Real, Settings, Whole, either
 
 
@@ -14,7 +15,17 @@ class MetaSettings(Settings):
     seed: Whole | None = None
     """The source of every random stream. If absent, one is drawn and recorded."""
     max_session: Annotated[Count, Field(le=10_000)] = 1
-    """How many seeds `train` runs."""
+    """How many seeds `train` runs, and each trial of a search."""
+    max_trial: Annotated[Count, Field(le=100_000)] = 20
+    """How many trials `search` samples, for each cell of its grid. A pure grid runs each cell once."""
+    objective: Objective = Objective()
+    """What a search optimises."""
+    pruner: Pruner | None = None
+    """Stop a search's poor trials early."""
+    leaders: Whole = 3
+    """How many of a search's best trials run again on fresh seeds, before a winner is named."""
+    leader_sessions: Annotated[Count, Field(le=10_000)] | None = None
+    """How many fresh seeds each leader gets. By default `max_session`, and 5 at least."""
     log_frequency: Count | None = None
     """Frames between rows of `train_df`. By default there are 100 rows."""
     eval_frequency: Annotated[Count | Literal["auto"] | None, either("a count of frames, or null")] = "auto"
@@ -28,10 +39,21 @@ class MetaSettings(Settings):
     """Steps after which evaluation cuts an episode short. By default the environment's own limit, or 10,000."""
     stop_return: Real | None = None
     """Stop once every body's evaluation reaches this."""
+    checkpoint_frequency: Count | None = None
+    """Frames between checkpoints. By default there is one every 90 seconds. They never change results."""
+    tensorboard: bool = False
+    """Write TensorBoard events too, into each session's folder."""
+    deterministic: bool = False
+    """Have torch refuse any operation that it cannot repeat exactly. On the CPU, the lab's own always repeat."""
+    executor: Literal["local", "ray"] = "local"
+    """Where sessions run."""
+    ray_address: str | None = None
+    """The Ray cluster to join. By default `$RAY_ADDRESS`, or else a new one on this machine."""
     threads: Annotated[Count, Field(le=1024)] | None = None
     """Torch threads. They change results in the last digits. By default, 1 for small nets."""
     workers: Annotated[Count, Field(le=1024)] | None = None
-    """The most processes that may step environments at once. They never change results. By default, one a core."""
+    """The most processes that work at once, on sessions or environments. They never change results. By default, as
+    many as the cores can run with `threads` each."""
     compile: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"
     """Whether to compile acting and updating. `auto` does where the run is long enough to repay it."""
 
@@ -39,4 +61,11 @@ class MetaSettings(Settings):
     def _can_stop(self) -> Self:
         if self.stop_return is not None and self.eval_frequency is None:
             raise SpecError("needs evaluations along the way, but eval_frequency is null", "stop_return")
+        if self.pruner and self.eval_frequency is None:
+            raise SpecError("needs evaluations along the way, but eval_frequency is null", "pruner")
+        if self.tensorboard:
+            from slm_lab.analysis.tensorboard import import_tensorboard
+
+            with under("tensorboard"):
+                import_tensorboard()
         return self

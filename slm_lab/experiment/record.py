@@ -1,84 +1,109 @@
-"""What a run leaves at the top of its folder: the spec, the summary, the curves and their plot."""
+"""What a run leaves at the top of its folder: the spec, the summary and the report."""
 
 import logging
 import platform
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from slm_lab.experiment.spec import Spec
-from slm_lab.storage.run_folder import FORMAT, RunFolder, write_atomically
+from slm_lab.experiment.runner import Job, Update
+from slm_lab.rollout import baseline
+from slm_lab.spec.errors import RunError
+from slm_lab.storage.archive import FORMAT
+from slm_lab.storage.files import as_csv, as_json, write_atomically
+from slm_lab.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_SUMMARY_SECONDS = 1.0  # between rewrites that a mere evaluation causes
+
 
 class Record:
-    """Claims a run folder, and keeps its summary current."""
+    """Keeps the summary of a claimed folder current. `earlier` is that of the run that it resumes."""
 
-    def __init__(self, spec: Spec, out: str | Path | None, mode: str) -> None:
-        self.spec = spec
-        self.folder = RunFolder(out, spec.name, spec.to_json())
-        self.path = self.folder.path
-        self.graph = self.path / "graph" / "learning_curve.png"
-        self.summary: dict[str, Any] = {"format": FORMAT, "status": "running", "name": spec.name, "mode": mode}
-        self.summary |= {"run": str(self.path), "sessions": [], "versions": _versions(), "git_commit": _git_commit()}
-        self.folder.write_summary(self.summary)
+    def __init__(self, folder: RunFolder, name: str, mode: str, earlier: dict[str, Any] | None = None) -> None:
+        self.folder, self.path = folder, folder.path
+        self.summary: dict[str, Any] = {"format": FORMAT, "status": "running", "name": name, "mode": mode}
+        self.summary |= {"run": str(self.path), "sessions": [], "versions": versions(), "git_commit": _git_commit()}
+        self.summary |= {key: earlier[key] for key in ("sessions", "search") if earlier and key in earlier}
+        self._entries = {(entry["trial"], entry["session"]): entry for entry in self.summary["sessions"]}
+        self._written_at = 0.0
+        if changed := [
+            own
+            for own, version in (earlier or {}).get("versions", {}).items()
+            if self.summary["versions"].get(own) != version
+        ]:
+            log.warning(
+                "The run began with other versions of %s, which may change the last digits.", ", ".join(changed)
+            )
 
-    def update(self, entry: dict[str, Any]) -> None:
-        """Add or replace one session's entry."""
-        self.summary["sessions"][entry["session"] : entry["session"] + 1] = [entry]
-        self.folder.write_summary(self.summary)
+    def entry(self, trial: int, session: int) -> dict[str, Any]:
+        """A session's entry in the summary, or an empty one."""
+        return self._entries.get((trial, session), {})
+
+    def entries(self) -> list[dict[str, Any]]:
+        return [entry for _, entry in sorted(self._entries.items())]
+
+    def take(self, job: Job, update: Update) -> None:
+        if update.baseline:
+            write_atomically(job.folder.parent / "baseline.csv", as_csv([baseline.COLUMNS, *update.baseline]))
+        key = job.trial, job.index
+        if update.entry:
+            self._entries[key] = self.entry(*key) | {"trial": job.trial} | update.entry
+        if key in self._entries:
+            self._entries[key]["status"] = update.status
+            if job.in_search:
+                self._entries[key] |= {"value": update.score, "confirmation": job.index >= job.spec.meta.max_session}
+        urgent = update.status != "running" or update.checkpointed
+        if urgent or (update.entry and time.monotonic() - self._written_at > _SUMMARY_SECONDS):
+            self.write()
+
+    def write(self) -> None:
+        self.summary["sessions"] = self.entries()
+        write_atomically(self.path / "summary.json", as_json(self.summary))
+        self._written_at = time.monotonic()
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
-        """However the work inside ends, record how."""
+        """However the work inside ends, record how, and release the folder."""
         try:
             yield
             self.summary["status"] = "finished"
-        except KeyboardInterrupt:
-            self.summary["status"] = "interrupted"
-            raise
+            self.write()
         except BaseException as error:
-            self.summary |= {"status": "failed", "error": str(error)}
+            stopped = isinstance(error, KeyboardInterrupt)
+            self.summary |= {"status": "interrupted"} if stopped else {"status": "failed", "error": str(error)}
+            for entry in self._entries.values():
+                entry["status"] = "interrupted" if entry["status"] == "running" else entry["status"]
+            with suppress(RunError):  # the disk may be what failed
+                self.write()
             raise
         finally:
-            self.folder.write_summary(self.summary)
             try:
-                self._write_curves()
-            except Exception:  # the results are safe, and a picture must not cast doubt on them
-                log.warning("The learning curve could not be drawn.", exc_info=True)
+                self._write_report()
+            finally:
+                self.folder.release()
 
-    def _write_curves(self) -> None:
-        import pandas as pd
+    def _write_report(self) -> None:
+        try:
+            from slm_lab.analysis.report import write_report
 
-        from slm_lab.analysis.plots import plot_learning_curve
-
-        def read(table: str) -> pd.DataFrame:
-            parts = []
-            for entry in self.summary["sessions"]:
-                rows = pd.read_csv(self.folder.session_path(0, entry["session"]) / f"{table}.csv")
-                parts.append(rows.assign(**{key: entry[key] for key in ("trial", "session", "seed")}))
-            return pd.concat(parts)
-
-        if not self.summary["sessions"]:
-            return
-        evaluation = read("eval")
-        tidy = evaluation[["trial", "session", "seed", "a", "e", "b", "frame", "episodes", "total_reward"]]
-        write_atomically(self.path / "curves.csv", tidy.to_csv(index=False, lineterminator="\n").encode())
-        spec = self.spec
-        panels = {(a, e): f"{spec.agent[a].name} in {spec.env[e].name}" for a, e, _ in spec.bodies()}
-        plot_learning_curve(self.graph, spec.name, panels, read("train"), evaluation)
+            write_report(self.path)
+        except Exception as error:  # the results are safe, and a picture must not cast doubt on them
+            log.warning("The report could not be written (%s). Try again with report@%s", error, self.path)
+            log.debug("Writing the report failed", exc_info=True)
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in ("slm-lab", "torch", "numpy", "gymnasium", "mujoco", "Box2D"):
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("slm-lab", "torch", "numpy", "gymnasium", "mujoco", "Box2D", "ale-py", "pettingzoo", "optuna"):
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+            found[package] = metadata.version(package)
+    return found
 
 
 def _git_commit() -> str | None:

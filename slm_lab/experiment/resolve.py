@@ -2,8 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
+from slm_lab.agent.context import task_of
 from slm_lab.compute.hardware import has_cpp_compiler
 from slm_lab.experiment.spec import Spec
 from slm_lab.space.group import Group
@@ -25,9 +27,9 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     agents = []
     for a, agent in enumerate(spec.agent):
         own = [group for group in groups if group.a == a]
-        budget, rows = sum(spec.env[e].max_frame for e in {group.e for group in own}), sum(len(g.rows) for g in own)
+        tasks = {task_of(group, spec.env[group.e], agent): group.states for group in own}
         with under("agent", a):
-            agents.append(agent.resolved(budget, rows, own[0].states))
+            agents.append(agent.resolved(learner_rows(spec, own), list(tasks.values())))
     spec = spec.replace(agent=agents)
     heavy = any(agent.is_heavy(net) for agent in agents for net in (agent.net, agent.critic_net))
     meta = meta.replace(
@@ -41,12 +43,29 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     return spec.replace(meta=meta)
 
 
+def learner_rows(spec: Spec, groups: Sequence[Group]) -> int:
+    """The most rows that one of an agent's learners acts for. These are all the agent's groups."""
+    agent, rows = spec.agent[groups[0].a], Counter[Hashable]()
+    for group in groups:
+        rows[task_of(group, spec.env[group.e], agent)] += len(group.rows)
+    return max(rows.values()) if agent.share_weights else max(group.copies for group in groups)
+
+
 def announce(spec: Spec) -> None:
     """Say which of a resolved spec's keys will not do what they seem to."""
-    idle = [*spec.idle_keys, *(("agent", a, key) for a, agent in enumerate(spec.agent) for key in agent.idle_keys())]
+    idle = [
+        *spec.idle_keys,
+        *([("search",)] if spec.search else []),
+        *(("agent", a, key) for a, agent in enumerate(spec.agent) for key in agent.idle_keys()),
+    ]
     if idle:
         log.warning("These keys have no effect here: %s.", ", ".join(map(spec.spell, idle)))
+    for name, value in spec.first_params.items():
+        advice = f"Pick another with --var {name}=VALUE, or run them all with the search mode"
+        log.warning("Of spec_params, only the first %s runs: %s. %s.", name, value, advice)
     for a, agent in enumerate(spec.agent):
+        if agent.frozen and agent.net and not agent.init_from:
+            log.warning("%s is frozen, but has no init_from: it plays with untrained weights.", agent.name)
         if agent.net and agent.net.gpu is True:
             log.warning("%s is true, but the nets run on the CPU.", spec.spell(("agent", a, "net", "gpu")))
 
@@ -65,23 +84,34 @@ def _eval_frequency(spec: Spec, max_frame: int) -> int | None:
 
 
 def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
-    wanted = spec.meta.compile
-    if wanted == "auto":
-        learners = [a for a, agent in enumerate(spec.agent) if agent.net]
-        saving = sum(_eager_seconds(spec, a, groups) for a in learners)
-        wanted = saving > BUILD * len(learners)
+    wanted = repays_compiling(spec, groups) if spec.meta.compile == "auto" else spec.meta.compile
     if wanted and not has_cpp_compiler():
         log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is several times faster.")
         return False
     return bool(wanted)
 
 
+def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -> bool:
+    """Whether this many sessions that share their compiled code would lose more by running eagerly."""
+    learners = [a for a, agent in enumerate(spec.agent) if agent.net]
+    builds = len(
+        {
+            repr((spec.agent[a].replace(name=None, seats=None), group.env_name))
+            for a in learners
+            for group in groups
+            if group.a == a
+        }
+    )
+    return sessions * sum(_eager_seconds(spec, a, groups) for a in learners) > BUILD * builds
+
+
 def _eager_seconds(spec: Spec, a: int, groups: Sequence[Group]) -> float:
     """The time that agent `a` would lose by running eagerly."""
     agent, own = spec.agent[a], [group for group in groups if group.a == a]
-    ticks = [group.clock.max_frame / sum(len(other.rows) for other in groups if other.e == group.e) for group in own]
+    ticks = [group.clock.max_frame / group.clock.copies for group in own]
     transitions = sum(count * len(group.rows) for count, group in zip(ticks, own, strict=True))
-    rate = agent.algorithm.updates_per_frame(sum(len(group.rows) for group in own), agent.episodic) or 0
+    rate = 0 if agent.frozen else agent.algorithm.updates_per_frame(learner_rows(spec, own), agent.episodic) or 0
+    rate /= 1 if agent.share_weights else min(max(len(group.slots) for group in own), 8)  # they update together
     # A recurrent net runs once for each step of a sequence, and twin critics make about three nets' work.
     passes = getattr(agent.net, "seq_len", 2) / 2 * (3 if hasattr(agent.algorithm, "policy_delay") else 1)
     return sum(ticks) * EAGER_TICK + transitions * rate * passes * EAGER_UPDATE

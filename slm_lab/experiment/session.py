@@ -1,97 +1,91 @@
 """A session: one seed of one spec."""
 
 import hashlib
-import logging
-import os
 import secrets
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-import safetensors.numpy
-import torch
-
-from slm_lab.agent.agent import Agent
-from slm_lab.agent.algorithm.base import ALGORITHMS
+from slm_lab.agent.agent import Agent, build_algorithm
 from slm_lab.agent.context import Context
-from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.compiler import Compiler, torch_settings
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
-from slm_lab.experiment.journal import Journal, Stopwatch
-from slm_lab.experiment.record import Record
-from slm_lab.experiment.resolve import announce, resolve
-from slm_lab.experiment.signals import deferred_interrupts
+from slm_lab.experiment.journal import Stopwatch
+from slm_lab.experiment.resolve import resolve
 from slm_lab.experiment.spec import Spec
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
-from slm_lab.rollout.video import MAX_PICTURES, record_gif
+from slm_lab.rollout.video import has_display
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.layout import AEB
 from slm_lab.space.rows import Columns
+from slm_lab.space.seating import matches
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
-from slm_lab.spec.errors import RunError, SpecError, show, under
-from slm_lab.storage.run_folder import write_atomically
+from slm_lab.spec.errors import RunError, SpecError, show, suggest, under
 from slm_lab.workers.process import usable_cores
 
 if TYPE_CHECKING:
     import pandas as pd
 
-log = logging.getLogger(__name__)
-
-# Finished episodes go to disk at least this often, so that memory stays flat however rarely the run logs.
-_EPISODE_FLUSH_FRAMES = 100_000
+Starts = dict[str, Columns]  # the weights that agents start from, by their index
 
 
 class Session:
     """Builds the environments and agents at once, so that a mistake shows before anything is written.
 
-    `index` is its number within a trial. A `dev` session runs eagerly and shows what it does.
+    `index` is its number within a trial. A `dev` session runs eagerly and shows what it does. `processes` is the most
+    that may step its environments. `starts` stands in for reading the runs that `init_from` names.
     """
 
     saved = ("aeb_space", "agents", "clocks", "loop")
 
-    def __init__(self, spec: Spec, out: str | Path | None = None, *, index: int = 0, dev: bool = False) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        out: str | Path | None = None,
+        *,
+        index: int = 0,
+        dev: bool = False,
+        processes: int | None = None,
+        starts: Starts | None = None,
+    ) -> None:
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
+        self.has_run = False
         self._resources = ExitStack()
-        self._stopping = self._has_run = self._evaluating = False
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
-            changes: dict[str, Any] = {"compile": False, "max_session": 1} if dev else {}
-            seed = secrets.randbelow(2**31) if spec.meta.seed is None else spec.meta.seed
-            spec = spec.replace(meta=spec.meta.replace(seed=seed, **changes))
-            self.seed = derive_seed(seed, "session", index) if index else seed
-            self._processes = spec.meta.workers or usable_cores()
+            changes: dict[str, Any] = {"compile": False, "max_session": 1, "executor": "local"} if dev else {}
+            spec = with_seed(spec.replace(meta=spec.meta.replace(**changes)))
+            self.seed = session_seed(spec, index)
+            self._processes = processes or spec.meta.workers or usable_cores()
             with seeded_globals(derive_seed(self.seed, "build")):
                 self._build_envs(spec)
             self.spec = resolve(spec, self.aeb_space.groups)
             self.meta = cast(Any, self.spec.meta)  # no value in it is left open now
             self.compiler = Compiler(self.meta.compile)
             self.watch = Stopwatch(self.compiler)
-            with _threads(self.meta.threads):
-                self._build_agents()
+            self.starts = read_starts(self.spec) if starts is None else starts
+            with self.computing():
+                self.agents = [self._build_agent(a) for a in range(len(spec.agent))]
+            self.algorithms = [agent.algorithm for agent in self.agents]
+            self.loop = Loop(self.aeb_space, self.agents, self.envs)
+            self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
             on_failure.pop_all()
-        if not index:
-            announce(self.spec)
 
-    def run(self, record: Record | None = None) -> dict[str, Any]:
-        """Train, and return the run's summary. A trial passes the `record` that its sessions share."""
-        if self._has_run:
+    def run(self) -> dict[str, Any]:
+        """Train, and return the run's summary."""
+        from slm_lab.experiment.trial import Trial  # a session that runs by itself is a trial of one
+
+        if self.has_run:
             raise RunError("this session has already run. Make a new one.")
-        with ExitStack() as stack:
-            stack.callback(self.close)
-            if record is None:
-                self.spec = self.spec.replace(meta=self.meta.replace(max_session=1))
-                record = Record(self.spec, self.out, "dev" if self.dev else "train")
-                stack.enter_context(record.finishing())
-            self._has_run, self.out = True, record.path
-            stack.enter_context(_threads(self.meta.threads))
-            stack.enter_context(seeded_globals(derive_seed(self.seed, "run")))
-            stack.enter_context(deferred_interrupts(self._request_stop))
-            self._run(record)
-        return record.summary
+        self.spec = self.spec.replace(meta=self.meta.replace(max_session=1, executor="local"))
+        trial = Trial(self, self.out)
+        try:
+            return trial.run()
+        finally:
+            self.out = trial.out
 
     def close(self) -> None:
         """Close the environments. `run` does so itself."""
@@ -99,9 +93,7 @@ class Session:
 
     def weights(self) -> Columns:
         """All that the agents have learned."""
-        return {
-            f"{agent.a}.{name}": array for agent in self.agents for name, array in agent.algorithm.weights().items()
-        }
+        return {f"{a}.{name}": array for a, own in enumerate(self.algorithms) for name, array in own.weights().items()}
 
     def summarize(self) -> dict[str, Any]:
         """This session's entry in `summary.json`."""
@@ -114,14 +106,14 @@ class Session:
                 "episodes": body.latest("eval", "episodes") or 0,
                 "eval_return": body.latest("eval", "total_reward"),
             }
+            | ({"seat": body.seat} if body.seat else {})
             for body in self.aeb_space.bodies
         ]
         return {
-            "trial": 0,
             "session": self.index,
             "seed": self.seed,
             "frames": sum(clock.frame for clock in self.clocks),
-            "updates": sum(agent.algorithm.updates for agent in self.agents),
+            "updates": sum(algorithm.updates for algorithm in self.algorithms),
             "train_seconds": round(self.watch.training, 4),
             "compile_seconds": round(self.compiler.seconds, 2),
             "compiled": sorted(self.compiler.compiled_steps),
@@ -130,128 +122,81 @@ class Session:
             "bodies": bodies,
         }
 
+    def evaluator(self, e: int, episodes: int, render_mode: str | None = None) -> Evaluator:
+        env, purpose = self.envs[e], replace(self.evaluation_purpose(e), render_mode=render_mode)
+        evaluator = Evaluator(self.algorithms, env.settings, e, env.seating, purpose, episodes, self.meta.eval_max_t)
+        return self._resources.enter_context(closing(evaluator))
+
+    def evaluation_purpose(self, e: int) -> Purpose:
+        return Purpose(1, derive_seed(self.seed, "build", "eval", e), True, self._processes, trainer=self.envs[e])
+
+    def computing(self) -> AbstractContextManager[None]:
+        return torch_settings(self.meta.threads, self.meta.deterministic)
+
     def _build_envs(self, spec: Spec) -> None:
-        bodies = spec.bodies()
-        self._bodies = [[aeb for aeb in bodies if aeb[1] == e] for e in range(len(spec.env))]
-        for e, settings in enumerate(spec.env):
+        for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
             seed, shown = derive_seed(self.seed, "build", e), "human" if self.dev and has_display() else None
-            purpose = Purpose(settings.num_envs, seed, processes=self._processes, render_mode=shown)
+            centralized = frozenset(a for a in seating.counts if spec.agent[a].centralized)
+            purpose = Purpose(settings.num_envs, seed, False, self._processes, shown, self.dev, centralized)
             with under("env", e):
-                env = ENV_KINDS.find(settings.kind)(settings, e, self._bodies[e], purpose)
+                env = ENV_KINDS.find(settings.kind)(settings, e, seating, purpose)
             self.envs.append(self._resources.enter_context(closing(env)))
         self.clocks = [env.clock for env in self.envs]
         self.aeb_space = AEBSpace([group for env in self.envs for group in env.groups])
 
-    def _build_agents(self) -> None:
-        spec, meta = self.spec, self.meta
-        self.agents = []
-        for a, agent in enumerate(spec.agent):
-            groups = [group for group in self.aeb_space.groups if group.a == a]
-            context = Context(agent, groups, [spec.env[group.e] for group in groups], self.seed, self.compiler)
-            with under("agent", a), seeded_globals(derive_seed(self.seed, "weights", a)):
-                algorithm = ALGORITHMS.find(agent.algorithm.name)(agent.algorithm, context)
-            self.agents.append(Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a)))
-        self.loop = Loop(self.aeb_space, self.agents, self.envs)
-        self._algorithms = [agent.algorithm for agent in self.agents]
-        self.evaluators = [self._evaluator(e, meta.eval_episodes, meta.eval_max_t) for e in range(len(spec.env))]
-
-    def _evaluator(self, e: int, episodes: int, max_t: int, render_mode: str | None = None) -> Evaluator:
-        seat = self._algorithms, self.spec.env[e], self._bodies[e], derive_seed(self.seed, "build", "eval", e)
-        evaluator = Evaluator(*seat, episodes, max_t, self._processes, render_mode)
-        return self._resources.enter_context(closing(evaluator))
-
-    def _run(self, record: Record) -> None:
-        path = record.folder.session_path(0, self.index)
-        self.watch = Stopwatch(self.compiler)
-        self._journal = Journal(path, self.aeb_space, self._algorithms, self.watch)
-        self._evaluated_at: dict[int, int] = {}  # the tick of each environment's latest evaluation
-        failed = False
-        try:
-            record.update(self.summarize())
-            with self.watch.aside():
-                self.loop.reset(self.seed)
-            self._train(record)
-        except Exception:
-            failed = True
-            raise
-        finally:
-            self._journal.write_train(range(len(self.envs)))
-            self.watch.stop()
-            if not failed:
-                arrays = {name: np.array(array, order="C") for name, array in self.weights().items()}
-                write_atomically(path / "checkpoint" / "weights.safetensors", safetensors.numpy.save(arrays))
-            record.update(self.summarize())
-        self._journal.warn_of_unseen_keys()
-        for settings, agent in zip(self.spec.agent, self.agents, strict=True):
-            if settings.net and not agent.algorithm.updates:
-                log.warning("%s never trained: the run ended before it had a first batch.", settings.name)
-        if self.dev and not has_display():
-            self._record_gif(record.path / "dev.gif")
-
-    def _train(self, record: Record) -> None:
-        meta, clocks, tick = self.meta, self.clocks, self.loop.tick
-        periods = meta.log_frequency, meta.eval_frequency or sys.maxsize, _EPISODE_FLUSH_FRAMES
-        while running := [e for e, clock in enumerate(clocks) if not clock.spent]:
-            marks = {e: [clocks[e].next_multiple(period) for period in periods] for e in running}
-            stops = [(clocks[e], min(clocks[e].max_frame, *marks[e])) for e in running]
-            arrived = False
-            while not (arrived or self._stopping):
-                tick()
-                for clock, stop in stops:
-                    arrived |= clock.frame >= stop
-            self._journal.write_train([e for e in running if clocks[e].frame >= min(marks[e][0], clocks[e].max_frame)])
-            if self._stopping:
-                raise KeyboardInterrupt
-            if due := [e for e in running if marks[e][1] <= clocks[e].frame < clocks[e].max_frame]:
-                for e in due:
-                    # The multiple itself is recorded, and not the tick's overshoot, so that seeds line up.
-                    self._evaluate(e, clocks[e].frame // periods[1] * periods[1])
-                record.update(self.summarize())
-                if self._reached_goal():
-                    break
-        for e, clock in enumerate(clocks):
-            if self._evaluated_at.get(e) != self.loop.ticks:
-                self._evaluate(e, min(clock.frame, clock.max_frame), meta.final_eval_episodes)
-
-    def _evaluate(self, e: int, frame: int, episodes: int | None = None) -> None:
-        self._evaluating = True
-        with self.watch.aside():
-            results = self.evaluators[e].run(derive_seed(self.seed, "eval", e, frame), episodes)
-            self._evaluating = False
-            self._journal.write_eval(e, frame, results)
-        self._evaluated_at[e] = self.loop.ticks
-
-    def _reached_goal(self) -> bool:
-        scores = (body.latest("eval", "total_reward") for body in self.aeb_space.bodies)
-        goal = self.meta.stop_return
-        return goal is not None and all(score is not None and score >= goal for score in scores)
-
-    def _request_stop(self) -> bool:
-        """The first request waits for the end of the tick. Compiling and evaluating change nothing, and need not."""
-        at_once, self._stopping = self._stopping or self._evaluating or self.compiler.building, True
-        return at_once
-
-    def _record_gif(self, path: Path) -> None:
-        evaluator = self._evaluator(0, 1, min(self.meta.eval_max_t, MAX_PICTURES), "rgb_array")
-        try:
-            if record_gif(evaluator, self.seed, path):
-                log.info("There is no display, so an episode is in %s", path)
-        except Exception as error:  # a machine with no display often cannot render at all
-            log.warning("%s could not be rendered: %s", self.spec.env[0].name, error)
+    def _build_agent(self, a: int) -> Agent:
+        agent, start = self.spec.agent[a], self.starts.get(str(a))
+        homes = [env for env in self.envs if a in env.seating.counts]
+        groups = [group for group in self.aeb_space.groups if group.a == a]
+        envs = {env.e: env.settings for env in homes}
+        with under("agent", a):
+            if not any(env.open_seats for env in homes):
+                _check_patterns(agent.seats or (), [seat for group in groups for seat in group.seats])
+            if start and agent.net:
+                envs = _scaled_as_saved(envs, start, agent.frozen)
+            timed, clocks = agent.timed(sum(env.clock.max_frame for env in homes)), [env.clock for env in homes]
+            with seeded_globals(derive_seed(self.seed, "weights", a)):
+                algorithm = build_algorithm(Context(timed, agent, groups, envs, clocks, self.seed, self.compiler))
+            if start is not None:
+                with under("init_from"):
+                    algorithm.load_weights(start)
+        return Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a), greedy=agent.frozen)
 
 
-def has_display() -> bool:
-    return sys.platform in ("darwin", "win32") or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+def with_seed(spec: Spec) -> Spec:
+    return spec if spec.meta.seed is not None else spec.replace(meta=spec.meta.replace(seed=secrets.randbelow(2**31)))
 
 
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def session_seed(spec: Spec, index: int) -> int:
+    assert spec.meta.seed is not None
+    return derive_seed(spec.meta.seed, "session", index) if index else spec.meta.seed
+
+
+def read_starts(spec: Spec) -> Starts:
+    starts = {}
+    for a, agent in enumerate(spec.agent):
+        if agent.init_from:
+            with under("agent", a, "init_from"):
+                starts[str(a)] = agent.init_from.weights(agent, a)
+    return starts
+
+
+def _check_patterns(patterns: Any, seats: list[str]) -> None:
+    for index, pattern in enumerate(patterns):
+        if not seats:
+            raise SpecError("none of this agent's environments has seats. Remove this key.", "seats")
+        if not any(matches(seat, pattern) for seat in seats):
+            raise SpecError(f"{show(pattern)} matches no seat. {suggest(pattern, seats)}", "seats", index)
+
+
+def _scaled_as_saved(envs: dict[int, Any], start: Columns, frozen: bool) -> dict[int, Any]:
+    """Saved weights expect states scaled as they were then. A frozen agent gets that, whatever the others get."""
+    normalized = any(name.endswith("reader.mean") for name in start)
+    if any(env.normalize_obs for env in envs.values()) == normalized:
+        return envs
+    if not frozen:
+        raise SpecError(f"that run had normalize_obs {show(normalized)}. Set the same here.", "init_from")
+    return {e: env.replace(normalize_obs=normalized) for e, env in envs.items()}
 
 
 def get_session_data(session: Session, table: str = "eval") -> "dict[AEB, pd.DataFrame]":

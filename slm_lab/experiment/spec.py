@@ -10,20 +10,27 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from slm_lab.agent.settings import AgentSettings
+from slm_lab.agent.start import StartSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.experiment.meta import MetaSettings
 from slm_lab.experiment.vocabulary import Translation
-from slm_lab.space.layout import AEB, BodySettings
+from slm_lab.space.layout import BodySettings
+from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import Key, SpecError, from_source, under
-from slm_lab.spec.files import read_spec
-from slm_lab.spec.overrides import apply_overrides, fill_variables
-from slm_lab.spec.settings import Settings
+from slm_lab.spec.files import read_spec, read_spec_file
+from slm_lab.spec.overrides import apply_overrides, fill_first_params, fill_variables
+from slm_lab.spec.settings import AS_LIST, Settings
 
 log = logging.getLogger(__name__)
 
 
 def _parse_env(block: Any) -> Any:
     return ENV_KINDS.parse({"kind": "gymnasium", **block} if isinstance(block, Mapping) else block)
+
+
+def _has_whole_net(agent: dict[str, Any]) -> bool:
+    net = agent.get("net", {})
+    return "algorithm" in agent and (not isinstance(net, Mapping) or {"type", "precision"} <= net.keys())
 
 
 def _as_json(value: Any) -> Any:
@@ -34,26 +41,31 @@ def _as_json(value: Any) -> Any:
     return repr(value)
 
 
-_AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+def plain(blocks: Any) -> Any:
+    return json.loads(json.dumps(blocks, default=_as_json))
 
 
 class Spec(Settings):
     """One experiment, as a frozen value."""
 
-    agent: Annotated[list[AgentSettings], Field(min_length=1), _AS_LIST]
+    agent: Annotated[list[AgentSettings], Field(min_length=1), AS_LIST]
     """An agent, or a list of them."""
     env: Annotated[
-        list[Annotated[SerializeAsAny[EnvSettings], BeforeValidator(_parse_env)]], Field(min_length=1), _AS_LIST
+        list[Annotated[SerializeAsAny[EnvSettings], BeforeValidator(_parse_env)]], Field(min_length=1), AS_LIST
     ]
     """An environment, or a list of them."""
     body: BodySettings = BodySettings()
     """Where the agents have bodies."""
     meta: MetaSettings = MetaSettings()
     """Seeds, logging, evaluation and compute."""
+    search: dict[str, Any] = {}
+    """What the `search` mode varies: `key__sampler` leaves, nested or dotted."""
 
     _name: str = PrivateAttr("spec")
     _source: str = PrivateAttr("")
     _idle: list[tuple[Key, ...]] = PrivateAttr([])
+    _written: dict[str, Any] = PrivateAttr({})
+    _params: dict[str, Any] = PrivateAttr({})
 
     @property
     def name(self) -> str:
@@ -63,6 +75,16 @@ class Spec(Settings):
     def source(self) -> str:
         """The file and the spec in it, for messages."""
         return self._source
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """The blocks as they were given, with any `spec_params` still open. A search makes its trials from them."""
+        return self._written
+
+    @property
+    def first_params(self) -> dict[str, Any]:
+        """The value that each of `spec_params` has outside a search."""
+        return self._params
 
     @property
     def idle_keys(self) -> list[tuple[Key, ...]]:
@@ -75,23 +97,31 @@ class Spec(Settings):
         if not isinstance(blocks, Mapping):
             return validate(blocks)
         translation = Translation(dict(blocks))
+        for a, agent in translation.entries("agent"):
+            # A recorded spec has the whole net, and so opens when the other run is gone.
+            if agent.get("init_from") is not None and not _has_whole_net(agent):
+                with under("agent", a, "init_from"):
+                    agent |= StartSettings.parse(agent["init_from"]).fill(agent, a)
         spec = validate(translation.blocks)
-        spec._idle = translation.idle
-        spec.bodies()
+        spec._idle, spec._written = translation.idle, dict(blocks)
+        spec.seatings()
         return spec
 
     def spell(self, path: tuple[Key, ...]) -> str:
         """A key path as --set takes it."""
         return ".".join(map(str, _shortened(path, {"agent": self.agent, "env": self.env})))
 
-    def bodies(self) -> list[AEB]:
+    def seatings(self) -> list[Seating]:
+        """Who is in each environment."""
         with under("body"):
-            return self.body.resolve(len(self.agent), len(self.env))
+            counts = self.body.counts(len(self.agent), len(self.env))
+        present = [{a: count for (a, own), count in counts.items() if own == e} for e in range(len(self.env))]
+        return [Seating(own, {a: self.agent[a].seats for a in own}) for own in present]
 
-    def to_json(self) -> dict[str, Any]:
-        """The spec as a file would hold it. A lone agent or environment is an object, not a list."""
-        blocks = json.loads(json.dumps(self.model_dump(), default=_as_json))
-        return blocks | {key: blocks[key][0] for key in ("agent", "env") if len(blocks[key]) == 1}
+    def to_json(self, listed: bool = False) -> dict[str, Any]:
+        """The spec as a file would hold it. Unless `listed`, a lone agent or environment is an object."""
+        blocks = plain(self.model_dump(exclude=set() if self.search else {"search"}))
+        return blocks | {key: blocks[key][0] for key in ("agent", "env") if len(blocks[key]) == 1 and not listed}
 
     def explaining(self) -> AbstractContextManager[None]:
         """A context in which a SpecError names this spec's file, and its keys as the user would."""
@@ -127,11 +157,29 @@ def load_spec(
     """Read and validate one spec of a file. `overrides` and `variables` are the command line's --set and --var."""
     with from_source(str(file)):
         blocks = read_spec(file, name)
-    source = f"{file}, spec {name}"
+    return make_spec(blocks, name, f"{file}, spec {name}", overrides, variables)
+
+
+def load_run_spec(file: Path, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> Spec:
+    """The spec that a run has recorded."""
+    with from_source(str(file)):
+        name = next(iter(read_spec_file(file)), "")
+    return load_spec(file, name, overrides)
+
+
+def make_spec(
+    blocks: dict[str, Any],
+    name: str,
+    source: str,
+    overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+    variables: Mapping[str, Any] | None = None,
+) -> Spec:
+    """Validate a spec's blocks. `source` says where they come from."""
     with from_source(source):
         blocks = apply_overrides(blocks, overrides.items() if isinstance(overrides, Mapping) else overrides)
-        blocks = fill_variables(blocks, variables or {})
+        written = fill_variables(blocks, variables or {})
+        blocks, chosen = fill_first_params(written)
     with _explaining(source, blocks):
         spec = Spec.parse(blocks)
-    spec._name, spec._source = name, source
+    spec._name, spec._source, spec._written, spec._params = name, source, written, chosen
     return spec

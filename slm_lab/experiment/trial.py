@@ -1,34 +1,114 @@
 """A trial: `max_session` seeds of one spec."""
 
-from collections.abc import Callable
-from contextlib import closing
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
 from slm_lab.experiment.record import Record
+from slm_lab.experiment.resolve import announce
+from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit
+from slm_lab.experiment.runner import Job, saved_starts
 from slm_lab.experiment.session import Session
-from slm_lab.experiment.spec import Spec
+from slm_lab.experiment.spec import Spec, load_run_spec
+from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.storage.run_folder import RunFolder
+from slm_lab.storage.saved_run import SavedRun, session_path
+from slm_lab.workers.executor import InProcess
+
+log = logging.getLogger(__name__)
 
 
 class Trial:
-    """Runs its sessions one after another, into one run folder. Only the current `session` is kept in memory."""
+    """Runs its sessions in parallel, into one run folder. The number of workers never changes the results.
 
-    def __init__(self, spec: Spec, out: str | Path | None = None, *, dev: bool = False) -> None:
+    `session` is the first, which is built here so that a mistake shows at once. It trains here too, unless there are
+    workers: read their results with `load_run`.
+    """
+
+    def __init__(self, spec: Spec | Session, out: str | Path | None = None, *, dev: bool = False) -> None:
         self.out = out
-        self.session = Session(spec, dev=dev)
+        self.session = spec if isinstance(spec, Session) else Session(spec, dev=dev)
         self.spec = self.session.spec
         self.record: Record | None = None
+        self._resumed: SavedRun | None = None
+        self._fall_back = self._changed = False
+        announce(self.spec)
 
-    def run(self, on_session: Callable[[Session], None] | None = None) -> dict[str, Any]:
-        """Train, and return the summary. `on_session` is told of each session as it starts."""
-        with closing(self.session):
-            self.record = Record(self.spec, self.out, "dev" if self.session.dev else "train")
-            self.out = self.record.path
-            with self.record.finishing():
-                for index in range(self.spec.meta.max_session):
-                    if index:
-                        self.session = Session(self.spec, index=index)
-                    if on_session:
-                        on_session(self.session)
-                    self.session.run(self.record)
-        return self.record.summary
+    @classmethod
+    def resume(
+        cls,
+        run: str | Path,
+        overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        *,
+        spec: Spec | None = None,
+        out: str | Path | None = None,
+        fall_back: bool = False,
+    ) -> Self:
+        """A trial that goes on with a run: with its own spec and any `overrides`, or with another `spec`.
+
+        With `out` it forks. With `fall_back`, a damaged checkpoint gives way to the one before it.
+        """
+        saved = SavedRun(run)
+        if saved.is_search:
+            raise SpecError(f"{saved.path} is a search. Use search@{saved.path}, or train its best_spec.json.")
+        earlier = load_run_spec(saved.spec_file())
+        wanted = inherit(spec or load_run_spec(saved.spec_file(), overrides), earlier)
+        check_changes(earlier, wanted, resolved=False)
+        session = Session(wanted, starts=saved_starts(session_path(saved.path, 0, 0)))
+        with ExitStack() as on_failure:
+            on_failure.callback(session.close)
+            changed = check_changes(earlier, session.spec, resolved=True)
+            on_failure.pop_all()
+        trial = cls(session, out)
+        trial._resumed, trial._fall_back, trial._changed = saved, fall_back, changed
+        return trial
+
+    def run(self, watcher: Watcher | None = None) -> dict[str, Any]:
+        """Train, and return the summary. `watcher` is told of each session's progress."""
+        if self.record:
+            raise RunError("this trial has already run. Make a new one.")
+        spec = self.spec
+        with closing(self.session), ExitStack() as stack:
+            with spec.explaining():
+                executor = stack.enter_context(closing(make_executor(spec, spec.meta.max_session)))
+            folder, earlier = RunFolder.claim(self._resumed, self.out, spec.name, self._check_checkpoints)
+            self.record = record = Record(folder, spec.name, "dev" if self.session.dev else "train", earlier)
+            self.out = record.path
+            with record.finishing():
+                jobs = self._jobs(record)
+                if not isinstance(executor, InProcess):
+                    self.session.close()
+                dispatcher, failure = Dispatcher(executor, record, watcher), None
+                for _, update in dispatcher.run(lambda: jobs.pop(0) if jobs else None):
+                    if update.error and not failure:
+                        failure = update.error
+                        jobs.clear()
+                        dispatcher.halt(0)
+                if failure:
+                    raise failure
+        return record.summary
+
+    def _check_checkpoints(self) -> None:
+        assert self._resumed
+        for index in range(self.spec.meta.max_session):
+            check_checkpoint(session_path(self._resumed.path, 0, index), self.spec, self._fall_back)
+
+    def _jobs(self, record: Record) -> list[Job]:
+        """Record the spec, and list the sessions that have something left to do."""
+        for entry in record.summary["sessions"] if self._changed else ():
+            entry["status"] = "interrupted"
+        record.write()
+        record.folder.write_spec(self.spec.name, self.spec.to_json())
+        jobs = [
+            Job(self.spec, 0, index, session_path(record.path, 0, index), self.session.starts, self._fall_back)
+            for index in range(self.spec.meta.max_session)
+            if record.entry(0, index).get("status") != "finished"
+        ]
+        if not jobs:
+            log.info("The run is finished. To train on, give it a larger env.max_frame.")
+        elif not jobs[0].index:
+            jobs[0].session = self.session
+        return jobs

@@ -11,15 +11,13 @@ from slm_lab.agent.net.recurrent import SEQ_LEN
 from slm_lab.space.layout import BodySettings
 from slm_lab.spec.errors import Key, SpecError, show, under
 
-_TOP_PLUMBING = ("search", "spec_params")
 _META_PLUMBING = (
-    *("distributed", "rigorous_eval", "train_mode", "max_trial", "num_cpus", "num_gpus"),
-    *("search", "search_resources", "search_scheduler", "resources"),
+    *("distributed", "rigorous_eval", "train_mode", "num_cpus", "num_gpus"),
+    *("search", "search_resources", "resources"),
 )
 _LACKING = {
     "SIL": "(self-imitation learning). Use ActorCritic",
     "PPOSIL": "(self-imitation learning). Use PPO",
-    "HydraDQN": "(one net with several heads). Use DQN, with an agent for each environment",
     "OnPolicyCrossEntropy": "(the cross-entropy method). Use OnPolicyReplay",
     "TorchArcNet": "(nets from TorchArc). Use MLPNet or ConvNet, or your own net as module:Class",
 }
@@ -53,34 +51,47 @@ class Translation:
     def __init__(self, blocks: dict[str, Any]) -> None:
         self.blocks = _copied(blocks)
         self.idle: list[tuple[Key, ...]] = []
-        self._drop(self.blocks, (), *_TOP_PLUMBING)
+        self._drop(self.blocks, (), "spec_params")
+        _drop_nulls(self.blocks, "search")
         if isinstance(meta := self.blocks.get("meta"), dict):
             if meta.get("distributed"):
                 fix = "Use --set meta.distributed=false, and env.num_envs for more copies."
                 raise SpecError(f"the lab has no asynchronous training. {fix}", "meta", "distributed")
             self._drop(meta, ("meta",), *_META_PLUMBING)
-        for _, env in self._entries("env"):
+            _drop_nulls(meta, "max_trial", "search_scheduler")
+            if isinstance(meta.get("search_scheduler"), dict):  # it is always ASHA
+                self._drop(
+                    meta["search_scheduler"],
+                    ("meta", "search_scheduler"),
+                    "type",
+                    "time_attr",
+                    "metric",
+                    "mode",
+                    "max_t",
+                )
+                meta.setdefault("pruner", {"name": "asha", **meta.pop("search_scheduler")})
+        for _, env in self.entries("env"):
             _drop_nulls(env, "num_envs", "normalize_obs", "normalize_reward")
             if "normalize_state" in env:
                 env.setdefault("normalize_obs", env.pop("normalize_state"))
-        for a, agent in self._entries("agent"):
+        for a, agent in self.entries("agent"):
             self._envs = self._homes(a)
             with under("agent", a):
                 self._agent(agent, ("agent", a))
 
-    def _entries(self, key: str) -> list[tuple[int, dict[str, Any]]]:
+    def entries(self, key: str) -> list[tuple[int, dict[str, Any]]]:
         given = self.blocks.get(key)
         listed = given if isinstance(given, list) else [given]
         return [(index, entry) for index, entry in enumerate(listed) if isinstance(entry, dict)]
 
     def _homes(self, a: int) -> list[dict[str, Any]]:
         """The environments in which an agent has bodies. A faulty layout has none, and is reported later."""
-        envs = dict(self._entries("env"))
+        envs = dict(self.entries("env"))
         try:
-            bodies = BodySettings.parse(self.blocks.get("body", {})).resolve(len(self._entries("agent")), len(envs))
+            bodies = BodySettings.parse(self.blocks.get("body", {})).counts(len(self.entries("agent")), len(envs))
         except SpecError:
             return []
-        return [envs[e] for e in {e for own, e, _ in bodies if own == a} & envs.keys()]
+        return [envs[e] for e in {e for own, e in bodies if own == a} & envs.keys()]
 
     def _drop(self, block: dict[str, Any], path: tuple[Key, ...], *keys: str) -> None:
         for key in keys:
@@ -119,6 +130,8 @@ class Translation:
     def _algorithm(self, block: dict[str, Any], fields: Any, path: tuple[Key, ...]) -> None:
         if (pdtype := block.get("action_pdtype", "default")) not in _FITTING_PDTYPES:
             raise SpecError(f'the lab has no {show(pdtype)} distribution. Use "default".', "action_pdtype")
+        if isinstance(block.get("action_policy"), str):  # each body explores by itself in any case
+            block["action_policy"] = block["action_policy"].removeprefix("multi_")
         if "action_policy" not in fields and (policy := block.get("action_policy", "default")) != "default":
             raise SpecError(
                 f'{block["name"]} draws from its own policy, not by {show(policy)}. Use "default".', "action_policy"

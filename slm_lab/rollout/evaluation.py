@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,14 +13,12 @@ from slm_lab.env.base import ENV_KINDS, Env, EnvSettings, Purpose
 from slm_lab.rollout.loop import Loop
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
-from slm_lab.space.layout import AEB
-from slm_lab.space.rows import Columns
+from slm_lab.space.rows import Columns, join
+from slm_lab.space.seating import Seating
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError
 
 log = logging.getLogger(__name__)
-
-MAX_COPIES = 16
 
 
 class Evaluator:
@@ -30,70 +29,79 @@ class Evaluator:
 
     def __init__(
         self,
-        algorithms: Sequence[Algorithm],
+        algorithms: Mapping[int, Algorithm] | Sequence[Algorithm],
         settings: EnvSettings,
-        bodies: Sequence[AEB],
-        seed: int,
+        e: int,
+        seating: Seating,
+        purpose: Purpose,
         episodes: int,
         max_t: int,
-        processes: int = 1,
-        render_mode: str | None = None,
     ) -> None:
-        self._algorithms, self._settings, self._bodies = algorithms, settings, bodies
+        """The number of copies in `purpose` is chosen here."""
+        self._algorithms, self._place = algorithms, (settings, e, seating)
         self.episodes, self.max_t = episodes, max_t
-        rounds = math.ceil(episodes / max(MAX_COPIES // len(bodies), 1))
-        self._purpose = Purpose(math.ceil(episodes / rounds), seed, True, processes, render_mode)
-        self._loop: Loop | None = None
-        self._told_of_cap = render_mode is not None  # a recording is cut short on purpose
+        self._kind = ENV_KINDS.find(settings.kind)
+        bodies = 1 if self._kind.has_seats else sum(seating.bodies().values())
+        at_once = 1 if purpose.render_mode else max(self._kind.most_evaluation_copies // bodies, 1)
+        copies = math.ceil(episodes / math.ceil(episodes / at_once))
+        self._purpose = replace(purpose, copies=copies, evaluation=True)
+        self.loop: Loop | None = None
+        self._told_of_cap = purpose.render_mode is not None  # a recording is cut short on purpose
 
-    def run(self, seed: int, count: int | None = None, on_tick: Callable[[Env], None] | None = None) -> list[Columns]:
-        """The episodes of each group, each with the index of the `body` that played it."""
-        count = count or self.episodes
-        numbers = np.arange(math.ceil(count / self._purpose.copies))
+    def run(self, seed: int, count: int | None = None, on_tick: Callable[[Env], None] | None = None) -> Columns:
+        """The episodes, each with the `a` and `b` of the body that played it."""
+        count, copies, blocks = count or self.episodes, self._purpose.copies, []
         try:
             with seeded_globals(self._purpose.seed):
-                self._loop = self._loop or self._build()
-            rounds = [self._play(self._loop, derive_seed(seed, index), on_tick) for index in numbers.tolist()]
+                self.loop = self.loop or self._build()
+            for first in range(0, count, copies):
+                for group, episodes in self._play(self.loop, derive_seed(seed, first // copies), on_tick):
+                    body, copy = np.divmod(episodes["row"], group.copies)
+                    episodes |= {"a": np.full(len(body), group.a), "b": np.array(group.slots)[body]}
+                    blocks.append({name: column[first + copy < count] for name, column in episodes.items()})
         except RunError as error:
             raise RunError(f"in an evaluation, {error}") from None
-        results = []
-        for blocks in zip(*rounds, strict=True):
-            episodes = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-            body, copy = np.divmod(episodes["row"], self._purpose.copies)
-            number = np.repeat(numbers, len(blocks[0]["row"])) * self._purpose.copies + copy
-            results.append({name: column[number < count] for name, column in (episodes | {"body": body}).items()})
-        return results
+        return join(blocks)
 
     def close(self) -> None:
-        for env in self._loop.envs if self._loop else ():
+        for env in self.loop.envs if self.loop else ():
             env.close()
+        self.loop = None
 
     def _build(self) -> Loop:
-        env = ENV_KINDS.find(self._settings.kind)(self._settings, self._bodies[0][1], self._bodies, self._purpose)
+        env = self._kind(*self._place, self._purpose)
         space = AEBSpace(env.groups)
-        present = sorted({a for a, _, _ in self._bodies})
-        return Loop(space, [Agent(self._algorithms[a], a, space, stream(0), greedy=True) for a in present], [env])
+        agents = [Agent(self._algorithms[a], a, space, stream(0), greedy=True) for a in env.seating.counts]
+        return Loop(space, agents, [env])
 
-    def _play(self, loop: Loop, seed: int, on_tick: Callable[[Env], None] | None) -> list[Columns]:
-        """The first episode of each row."""
+    def _play(self, loop: Loop, seed: int, on_tick: Callable[[Env], None] | None) -> list[tuple[Group, Columns]]:
+        """One round: a whole game in each copy, or else the first episode of each row."""
         env = loop.envs[0]
         env.clock.frame = 0
         for agent in loop.agents:
             agent.rng = stream(seed, "act", agent.a)
-        playing = [np.ones(len(group.rows), bool) for group in env.groups]
+        finished: dict[Group, np.ndarray] = {}  # the rows that have played their part
         with seeded_globals(seed):
             loop.reset(seed)
+            for group in env.groups:
+                group.assembler.take_episodes()  # what was left of the last round
             for _ in range(self.max_t):
                 if on_tick:
                     on_tick(env)
                 loop.tick()
-                for group, rows in zip(env.groups, playing, strict=True):
-                    rows &= ~(group.rows.terminated | group.rows.truncated)
-                if not any(rows.any() for rows in playing):
+                for group in env.groups:
+                    finished[group] = finished.get(group, False) | group.rows.terminated | group.rows.truncated
+                if not any(self._playing(env, group, finished[group]).any() for group in env.groups):
                     break
-        return [self._first_episodes(group, rows) for group, rows in zip(env.groups, playing, strict=True)]
+        return [(group, self._episodes(env, group, self._playing(env, group, finished[group]))) for group in env.groups]
 
-    def _first_episodes(self, group: Group, playing: np.ndarray) -> Columns:
+    @staticmethod
+    def _playing(env: Env, group: Group, finished: np.ndarray) -> np.ndarray:
+        """The rows whose open episodes count."""
+        playing = group.rows.due | (group.assembler.length > 0)
+        return playing if env.whole_games else playing & ~finished
+
+    def _episodes(self, env: Env, group: Group, playing: np.ndarray) -> Columns:
         if playing.any() and not self._told_of_cap:
             self._told_of_cap = True
             log.warning("Evaluation cut episodes of %s short at meta.eval_max_t, %d steps.", group.env_name, self.max_t)
@@ -101,5 +109,7 @@ class Evaluator:
         group.assembler.end_episodes(np.flatnonzero(playing), group.clock.frame)
         episodes = group.assembler.take_episodes()
         assert episodes is not None
+        if env.whole_games:
+            return episodes
         _, first = np.unique(episodes["row"], return_index=True)
         return {name: column[first] for name, column in episodes.items()}

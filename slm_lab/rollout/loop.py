@@ -19,34 +19,46 @@ class Loop:
     def __init__(self, aeb_space: AEBSpace, agents: Sequence[Agent], envs: Sequence[Env]) -> None:
         self.agents, self.envs = agents, envs
         self.ticks = 0
+        self.busy: Env | None = None  # the environment that is stepping or resetting
         for env in envs:
             env.join(aeb_space)
         self._states = [(agent, aeb_space.state.for_agent(agent.a)) for agent in agents]
         self._actions = [(env, aeb_space.action.for_env(env.e)) for env in envs]
-        self._groups = aeb_space.groups
         self._top_speed = max(env.clock.speed for env in envs)
 
     def reset(self, seed: int) -> None:
         for env in self.envs:
-            env.space_reset(derive_seed(seed, "env", env.e))
-        for group in self._groups:
+            self.restart(env, derive_seed(seed, "env", env.e))
+
+    def restart(self, env: Env, seed: int) -> None:
+        """End an environment's open episodes as truncated, and start new ones."""
+        for group in env.groups:
+            group.assembler.abandon(env.clock.frame)
+            for agent in self.agents:
+                if agent.a == group.a and not agent.greedy:
+                    agent.algorithm.abandon(group)
+        self.busy = env
+        env.space_reset(seed)
+        self.busy, env.disturbed = None, False
+        for group in env.groups:
             group.after_reset()
 
     def tick(self) -> None:
-        stepping, groups = self._actions, self._groups
+        stepping = self._actions
         if len(stepping) > 1:
             stepping = [entry for entry in stepping if self._take_turn(entry[0])]
-            groups = [group for group in groups if group.active]
         self.ticks += 1
 
         for agent, state_a in self._states:
             agent.space_act(state_a)
-        for group in groups:
-            group.after_act()
         for env, action_e in stepping:
+            for group in env.groups:
+                group.after_act()
+            self.busy = env
             env.space_step(action_e)
-        for group in groups:
-            group.after_step()
+            self.busy = None
+            for group in env.groups:
+                group.after_step()
         for agent in self.agents:
             agent.space_update()
 

@@ -26,14 +26,14 @@ class ActionCodec:
         discrete = [choices(leaf) for leaf in self._leaves if not isinstance(leaf, spaces.Box)]
         self.branches: tuple[int, ...] = tuple(int(count) for counts, _ in discrete for count in counts)
         self._counts = np.array(self.branches, np.uint64)
-        self._first = np.array([start for _, starts in discrete for start in starts], np.int64)
+        self.first = np.array([start for _, starts in discrete for start in starts], np.int64)
         self.low = np.array([bound for box in boxes for bound in box.low.flat], np.float64)
         self.high = np.array([bound for box in boxes for bound in box.high.flat], np.float64)
         self.has_low, self.has_high = self.low > -_NO_BOUND, self.high < _NO_BOUND
         self.bounded = self.has_low & self.has_high
         low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
-        self._middle, self._radius = (high + low) / 2, (high - low) / 2
-        self._rescaled = bool(self._middle.any() or (self._radius != 1).any())
+        self.middle, self.radius = (high + low) / 2, (high - low) / 2
+        self._rescaled = bool(self.middle.any() or (self.radius != 1).any())
         self.continuous = len(self.low)
         self.width = len(self.branches) + self.continuous
         if not self.width:
@@ -79,11 +79,11 @@ class ActionCodec:
         indices = values = actions
         if self.branches:
             indices, values = (
-                actions[:, : len(self.branches)].astype(np.int64) + self._first,
+                actions[:, : len(self.branches)].astype(np.int64) + self.first,
                 actions[:, len(self.branches) :],
             )
         if self.continuous:
-            values = values * self._radius + self._middle if self._rescaled else values
+            values = values * self.radius + self.middle if self._rescaled else values
             values = np.minimum(np.maximum(values, self.low), self.high)
         decoded = []
         for leaf in self._leaves:

@@ -8,7 +8,8 @@ import numpy as np
 from slm_lab.space.body import Body
 from slm_lab.space.group import Group
 from slm_lab.space.logs import GroupLog
-from slm_lab.space.volume import DataSpace
+from slm_lab.space.volume import Census, DataSpace
+from slm_lab.storage.state import restore
 
 
 class StepSpace(NamedTuple):
@@ -27,17 +28,15 @@ class StepSpace(NamedTuple):
 class AEBSpace:
     """A cell of `state`, `action`, `reward`, `due`, `terminated` or `truncated` has a row per copy of the body."""
 
-    saved = ("groups", "logs")
-
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups = sorted(groups, key=lambda group: (group.a, group.e))
-        self.logs = [GroupLog(group) for group in self.groups]
-        corners = [(group.a, group.e, max(group.slots)) for group in groups]
-        self.shape = tuple(int(last) + 1 for last in np.max(corners, axis=0))
-        rows_so_far = [0] * self.shape[0]
-        for group in self.groups:
-            group.number_rows_from(rows_so_far[group.a])
-            rows_so_far[group.a] += len(group.rows)
+        self._census = Census()
+        self.groups = self._census.groups
+        self.logs: list[GroupLog] = []
+        self.bodies: list[Body] = []  # sorted by coordinate
+        self._bodies_of: dict[Group, list[Body]] = {}
+        self.on_add: list[Callable[[Group], None]] = []
+        for group in sorted(groups, key=lambda group: (group.a, group.e)):
+            self.add(group)
 
         self.state = self._volume(lambda group: group.rows.state)
         self.action = self._volume(lambda group: group.rows.action)
@@ -48,13 +47,33 @@ class AEBSpace:
         self.step = StepSpace(self.state, self.reward, self.terminated, self.truncated, self.due)
         self.loss = self._volume(lambda group: group.loss)
         self.explore_var = self._volume(lambda group: group.explore_var)
+        self.body_space = DataSpace(self._census, self._bodies_of.__getitem__)
 
-        self._bodies = {log.group: [Body(log, index) for index in range(len(log.group.slots))] for log in self.logs}
-        self.body_space = DataSpace(self.shape, self.groups, self._bodies.__getitem__)
-        self.bodies = [body for bodies in self._bodies.values() for body in bodies]
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self._census.shape
+
+    def add(self, group: Group) -> None:
+        """Take in more bodies. A group never changes size, so buffers and compiled steps stay valid."""
+        earlier = self._census.of_agent[group.a]
+        group.number_rows_from(earlier[-1].first_row + len(earlier[-1].rows) if earlier else 0)
+        self._census.add(group)
+        self.logs.append(GroupLog(group))
+        self._bodies_of[group] = [Body(self.logs[-1], index) for index in range(len(group.slots))]
+        self.bodies = sorted(self.bodies + self._bodies_of[group], key=lambda body: body.aeb)
+        for tell in self.on_add:
+            tell(group)
+
+    def get_state(self) -> list[list[Any]]:
+        for group in self.groups:
+            group.assembler.merge_episodes()
+        return [[log.group, log] for log in self.logs]
+
+    def set_state(self, state: list[list[Any]]) -> None:
+        restore(self.get_state(), state)
 
     def _volume(self, dense: Callable[[Group], np.ndarray]) -> DataSpace:
         def cells(group: Group) -> Sequence[Any]:
             return np.split(dense(group), len(group.slots))
 
-        return DataSpace(self.shape, self.groups, cells)
+        return DataSpace(self._census, cells)

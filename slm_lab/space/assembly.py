@@ -6,7 +6,7 @@ up meanwhile. That one rule serves turn-taking, next-step autoreset, slower cloc
 
 import numpy as np
 
-from slm_lab.space.rows import ORDINARY, Columns, Rows
+from slm_lab.space.rows import ORDINARY, Columns, Rows, join
 
 
 class Assembler:
@@ -16,7 +16,7 @@ class Assembler:
     percept (`next_state`, ...), `terminated`, `truncated` and `row`. They are valid until the next tick.
     """
 
-    saved = ("held", "waiting", "pending", "total_reward", "length", "_lockstep", "_all_due")
+    saved = ("held", "waiting", "pending", "total_reward", "length", "episodes", "_lockstep", "_all_due")
 
     def __init__(self, rows: Rows, first_row: int = 0) -> None:
         """`first_row` is the number of this group's first row among all the rows of its agent."""
@@ -35,6 +35,7 @@ class Assembler:
         self._lockstep = False  # all rows acted on this tick, so no reward is pending
         self._sources: list[tuple[np.ndarray, np.ndarray]] = []
         self._whole: Columns = {}
+        self._bind()
 
     def open(self) -> None:
         """Hold the percept and decision of each due row."""
@@ -81,8 +82,19 @@ class Assembler:
 
     def take_episodes(self) -> Columns | None:
         """The episodes that have ended since the last call, in order."""
-        blocks, self.episodes = self.episodes, []
-        return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]} if blocks else None
+        self.merge_episodes()
+        return self.episodes.pop() if self.episodes else None
+
+    def merge_episodes(self) -> None:
+        self.episodes = [join(self.episodes)] if self.episodes else []
+
+    def abandon(self, frame: int) -> None:
+        """End the open episodes where they are, as truncated. An action whose outcome is unknown is forgotten."""
+        rows = self.rows
+        rows.terminated[:], rows.final_info[:] = False, rows.info
+        if self.length.any():
+            self.end_episodes(np.flatnonzero(self.length), frame)
+        self.total_reward[:] = self.waiting[:] = self._lockstep = self._all_due = False
 
     def end_episodes(self, ended: np.ndarray, frame: int) -> None:
         """Record the open episodes of these rows as over."""
@@ -93,6 +105,7 @@ class Assembler:
                 "length": self.length[ended],
                 "total_reward": self.total_reward[ended],
                 "terminated": self.rows.terminated[ended],
+                "life": self.rows.life[ended],
                 "info": self.rows.final_info[ended],
             }
         )

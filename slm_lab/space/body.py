@@ -15,7 +15,12 @@ class Body:
     def __init__(self, log: GroupLog, index: int) -> None:
         self.group, self.index, self._log = log.group, index, log
         self.aeb = (self.group.a, self.group.e, self.group.slots[index])
-        self.memory: Any = None  # set by the agent: bodies that share its weights share its memory too
+        self.seat = self.group.seats[index] if self.group.seats else None
+
+    @property
+    def memory(self) -> Any:
+        """Bodies that share weights share their memory too."""
+        return self.group.memory_of and self.group.memory_of(self.index)
 
     @property
     def train_df(self) -> "pd.DataFrame":

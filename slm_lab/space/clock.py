@@ -10,13 +10,15 @@ class Clock:
     max_frame: int
     speed: int = 1
     frame: int = 0
-
-    saved = ("frame",)
+    copies: int = 1  # the frames in a tick
+    per_frame: float = 1  # the most transitions that one frame gives, on average
 
     @property
     def spent(self) -> bool:
         return self.frame >= self.max_frame
 
-    def next_multiple(self, period: int) -> int:
-        """The first multiple of `period` that is still to come."""
-        return (self.frame // period + 1) * period
+    def get_state(self) -> dict[str, int]:
+        return {"frame": self.frame, "budget": self.max_frame}
+
+    def set_state(self, state: dict[str, int]) -> None:
+        self.frame = state["frame"]

@@ -1,7 +1,7 @@
 """A group: the bodies of one agent in one environment that share spaces."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +18,11 @@ from slm_lab.spec.errors import RunError
 class Group:
     """Dense buffers for some bodies. The i-th of them owns `copies` rows, from row `i * copies` on."""
 
-    saved = ("assembler", "stack", "decision", "loss", "explore_var")
+    saved = ("rows", "assembler", "stack", "decision", "loss", "explore_var")
+    seats: Sequence[str] = ()  # the name of each body's seat, where it has one
+    memory_of: Callable[[int], Any] | None = None  # gives each body's memory, once an agent learns from it
+    has_lives = False  # whether `rows.life` tells the successive occupants of a slot apart
+    global_states: StateCodec | None = None  # of the percept's "global_state", if it has one
 
     def __init__(
         self,
@@ -34,6 +38,7 @@ class Group:
         frames: int = 1,
     ) -> None:
         self.a, self.e, self.slots = a, e, list(slots)
+        self.single_rows = rows  # as the environment writes them, with no frames stacked
         self.stack = FrameStack(rows, frames) if frames > 1 else None
         self.rows, self.states, self.actions = self.stack.rows if self.stack else rows, states.widened(frames), actions
         self.env_name, self.clock, self.info_keys = env_name, clock, list(info_keys)
@@ -50,7 +55,6 @@ class Group:
         self.first_row, self.assembler = first_row, Assembler(self.rows, first_row)
 
     def after_reset(self) -> None:
-        self.number_rows_from(self.first_row)  # a fresh assembler, with no episode open
         if self.stack:
             self.stack.reset()
         self._check_states(self._floats, self.rows.due)
@@ -96,5 +100,6 @@ class Group:
             place = f"body {(self.a, self.e, self.slots[0])}" + (f" and {others} more" if others else "")
         else:
             body, copy = divmod(int(row), self.copies)
-            place = f"body {(self.a, self.e, self.slots[body])}" + (f", copy {copy}" if self.copies > 1 else "")
+            place = f"body {(self.a, self.e, self.slots[body])}" + (f" ({self.seats[body]})" if self.seats else "")
+            place += f", copy {copy}" if self.copies > 1 else ""
         return f"environment {self.e} ({self.env_name}), {place}, frame {self.clock.frame}"

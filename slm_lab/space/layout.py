@@ -9,7 +9,7 @@ from slm_lab.spec.settings import Count, Settings, Whole, either
 AEB = tuple[int, int, int]
 MAX_BODIES = 100_000
 
-Num = Count | list[Count] | list[tuple[Whole, Whole, Whole]]
+Num = Count | list[Count | None] | list[tuple[Whole, Whole, Whole]]
 
 
 class BodySettings(Settings):
@@ -17,26 +17,27 @@ class BodySettings(Settings):
 
     product: Literal["outer", "inner", "custom"] = "outer"
     """`outer` puts every agent in every environment, `inner` agent i in environment i, `custom` as `num` lists."""
-    num: Annotated[Num, either("a count of 1 or more, a list of counts or a list of [a, e, b]")] = 1
-    """Bodies per agent and environment, one such count per environment, or for `custom` the `[a, e, b]` triples."""
+    num: Annotated[Num | None, either("a count of 1 or more, a list of counts or a list of [a, e, b]")] = None
+    """Bodies per agent and environment, one such count per environment, or for `custom` the `[a, e, b]` triples.
+    By default 1, or as many as the agent has seats. A null in a list of counts is that default too."""
 
-    def resolve(self, agents: int, envs: int) -> list[AEB]:
-        """The sorted coordinates of all bodies."""
+    def counts(self, agents: int, envs: int) -> dict[tuple[int, int], int | None]:
+        """The number of bodies for each (a, e) that has any, or None where the environment is to decide."""
         listed = isinstance(self.num, list) and any(isinstance(entry, tuple) for entry in self.num)
         if listed != (self.product == "custom"):
             raise SpecError('a list of [a, e, b] triples and "product": "custom" go together', "num")
         num: Any = self.num
         if listed:
-            return _checked(sorted(num), agents, envs)
+            return dict(Counter((a, e) for a, e, _ in _checked(sorted(num), agents, envs)))
         counts = num if isinstance(num, list) else [num] * envs
         if len(counts) != envs:
             raise SpecError(f"has {len(counts)} counts for {envs} environments", "num")
         if self.product == "inner" and agents != envs:
             raise SpecError(f"inner needs as many agents as environments, got {agents} and {envs}", "product")
         pairs = [(a, e) for a in range(agents) for e in range(envs) if self.product == "outer" or a == e]
-        if (total := sum(counts[e] for _, e in pairs)) > MAX_BODIES:
+        if (total := sum(counts[e] or 1 for _, e in pairs)) > MAX_BODIES:
             raise SpecError(f"gives {total:,} bodies, over the limit of {MAX_BODIES:,}", "num")
-        return [(a, e, b) for a, e in pairs for b in range(counts[e])]
+        return {(a, e): counts[e] for a, e in pairs}
 
 
 def _checked(bodies: list[AEB], agents: int, envs: int) -> list[AEB]:

@@ -42,7 +42,7 @@ def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarra
 class GroupLog:
     """A block of rows, one per body, for each log point and each evaluation."""
 
-    saved = ("train", "eval", "epi", "recent", "unreported")
+    saved = ("epi", "recent", "unreported")  # the blocks come back from the tables on disk
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -61,7 +61,7 @@ class GroupLog:
         if episodes is None:
             return None
         body = episodes["row"] // self.group.copies
-        rows = self._episode_rows(episodes, body)
+        rows = self._episode_rows(episodes, body) | ({"life": episodes["life"]} if self.group.has_lives else {})
         for index, name in enumerate(self._averaged):
             given = ~np.isnan(rows[name])
             np.add.at(self.unreported[0, index], body[given], rows[name][given])
@@ -84,8 +84,10 @@ class GroupLog:
         return self.train[-1]
 
     def add_eval(self, episodes: Columns, values: Mapping[str, Any]) -> Columns:
-        """Add an evaluation, from its episodes and the index of the `body` that played each."""
-        body = episodes["body"]
+        """Add an evaluation, from its episodes, each with the `a` and `b` of the body that played it."""
+        own = (episodes["a"] == self.group.a) & np.isin(episodes["b"], self.group.slots)
+        episodes = {name: column[own] for name, column in episodes.items()}
+        body = np.searchsorted(self.group.slots, episodes["b"])
         rows = self._episode_rows(episodes, body)
         bodies = len(self.epi)
         means = {name: mean_by_body(body, rows[name], bodies) for name in self._averaged}
@@ -93,6 +95,15 @@ class GroupLog:
         scores = {"episodes": np.bincount(body, minlength=bodies), "total_reward_std": spread}
         self.eval.append(self._block({**values, **means, **scores}, EVAL_COLUMNS))
         return self.eval[-1]
+
+    def load(self, table: str, rows: Columns) -> None:
+        """Take this group's blocks from all the rows of the `train` or `eval` table."""
+        group = self.group
+        own = np.flatnonzero((rows["a"] == group.a) & (rows["e"] == group.e) & np.isin(rows["b"], group.slots))
+        blocks = [
+            {name: column[chosen] for name, column in rows.items()} for chosen in own.reshape(-1, len(group.slots))
+        ]
+        setattr(self, table, blocks)
 
     def dataframe(self, table: str, index: int) -> "pd.DataFrame":
         """The `train` or `eval` rows of the group's `index`-th body."""

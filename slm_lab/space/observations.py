@@ -11,6 +11,8 @@ from gymnasium import spaces
 from slm_lab.space.leaves import Path, choices, leaves, pick
 from slm_lab.spec.errors import RunError, SpecError
 
+MASK = "action_mask"
+
 
 @dataclass(frozen=True)
 class Part:
@@ -24,6 +26,15 @@ class Part:
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.stop - self.start,) if _is_one_hot(self.space) else self.space.shape
+
+    @property
+    def one_hot(self) -> bool:
+        return _is_one_hot(self.space)
+
+    @property
+    def highest(self) -> int:
+        """For bytes, the value that nets see as 1. For any other part, 0."""
+        return max(int(self.space.high.max()), 1) if _is_bytes(self.space) else 0
 
     @property
     def name(self) -> str:
@@ -46,15 +57,17 @@ class StateCodec:
     its `floats` float32 entries.
 
     A net sees `width` features: `frames` states of `frame_width` each, then any that an algorithm has `appended`.
-    States are `replayed` if it learns from them out of order.
+    States are `replayed` if it learns from them out of order. A Dict that `has_mask` holds an action mask, which is no
+    part of the state.
     """
 
-    def __init__(self, space: spaces.Space) -> None:
-        self.space = space
+    def __init__(self, space: spaces.Space, has_mask: bool = False) -> None:
+        self.space, self.has_mask = space, has_mask
         self.frames, self.appended, self.replayed = 1, 0, False
         self.parts: list[Part] = []
         self.frame_width = 0
-        for path, leaf in sorted(leaves(space, "observation"), key=lambda entry: _is_bytes(entry[1])):
+        shown = [(path, leaf) for path, leaf in leaves(space, "observation") if not (has_mask and path[0] == MASK)]
+        for path, leaf in sorted(shown, key=lambda entry: _is_bytes(entry[1])):
             size = int(choices(leaf)[0].sum()) if _is_one_hot(leaf) else math.prod(leaf.shape)
             self.parts.append(Part(path, leaf, self.frame_width, self.frame_width + size))
             self.frame_width += size

@@ -1,7 +1,6 @@
 """The dense buffers through which an environment and its agents talk."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -27,9 +26,12 @@ class Rows:
         terminated, truncated
         life_lost   the transition counts as terminated, but the episode goes on
         info        the latest value of each `info_keys` entry in the row's episode; `final_info` as for `final`
+        life        which occupant the row's body has, where they change
 
     The agent writes `decision`: "action", and any extras such as "log_prob". It is read only for due rows.
     """
+
+    saved = ("arrays",)
 
     def __init__(self, arrays: Columns) -> None:
         self.arrays = arrays
@@ -39,7 +41,7 @@ class Rows:
         )
         self.state, self.action = self.percept["state"], self.decision["action"]
         self.reward, self.info, self.final_info = arrays["reward"], arrays["info"], arrays["final_info"]
-        self.flags = arrays["flags"]
+        self.flags, self.life = arrays["flags"], arrays["life"]
         self.due, self.terminated, self.truncated, self.life_lost = self.flags.T
 
     @classmethod
@@ -53,22 +55,18 @@ class Rows:
         zeros: Allocator = np.zeros,
     ) -> Self:
         """`extras` gives the shape and type of each entry of a percept besides the state."""
-        layout = cls.layout(states, actions, extras, infos)
-        return cls({name: zeros((count, *shape), dtype) for name, (shape, dtype) in layout.items()})
-
-    @staticmethod
-    def layout(states: StateCodec, actions: ActionCodec, extras: Extras | None, infos: int) -> Extras:
-        """The shape and type of one row of each array."""
         percept: Extras = {"state": (states.shape, states.dtype), **(extras or {})}
-        return {
+        layout = {
             **{f"{moment}.{name}": entry for moment in ("percept", "final") for name, entry in percept.items()},
             "decision.action": ((actions.width,), actions.dtype),
             "reward": ((), np.float64),
             "info": ((infos,), np.float64),
             "final_info": ((infos,), np.float64),
             "lives": ((), np.int64),
+            "life": ((), np.int64),
             "flags": ((len(ORDINARY),), np.bool_),
         }
+        return cls({name: zeros((count, *shape), dtype) for name, (shape, dtype) in layout.items()})
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -78,5 +76,6 @@ class Rows:
         return Rows({name: array[rows] for name, array in self.arrays.items()})
 
 
-def row_bytes(layout: Extras) -> int:
-    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
+def join(blocks: Sequence[Columns]) -> Columns:
+    """Blocks with the same columns, one after another."""
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}

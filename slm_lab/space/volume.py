@@ -1,7 +1,7 @@
 """Volumes: (A, E, B) object arrays for people, which view the groups' dense buffers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,22 @@ def nanflatten(array: Any) -> list[Any]:
     return [value for _, value in ndenumerate_nonan(array)]
 
 
+class Census:
+    """All groups, and those of each agent and each environment. The lists grow in place."""
+
+    def __init__(self) -> None:
+        self.groups: list[Group] = []
+        self.of_agent: dict[int, list[Group]] = defaultdict(list)
+        self.of_env: dict[int, list[Group]] = defaultdict(list)
+        self.shape = (0, 0, 0)
+
+    def add(self, group: Group) -> None:
+        for groups in (self.groups, self.of_agent[group.a], self.of_env[group.e]):
+            groups.append(group)
+        agents, envs, slots = self.shape
+        self.shape = max(agents, group.a + 1), max(envs, group.e + 1), max(slots, max(group.slots) + 1)
+
+
 class DataSpace:
     """One quantity for every body: a whole volume, an agent's (e, b) slice or an environment's (a, b) slice.
 
@@ -30,28 +46,31 @@ class DataSpace:
 
     def __init__(
         self,
-        shape: tuple[int, ...],
-        groups: Sequence[Group],
+        census: Census,
         cells: Callable[[Group], Sequence[Any]],
+        groups: list[Group] | None = None,
         at: tuple[int | slice, ...] = (),
     ) -> None:
-        self.groups = list(groups)
-        self._shape, self._cells, self._at = shape, cells, at
+        self.groups = census.groups if groups is None else groups
+        self._census, self._cells, self._at = census, cells, at
+        self._built_for = -1  # the number of groups
 
-    @cached_property
+    @property
     def data(self) -> np.ndarray:
-        """The object array. It is built on first use: the built-in algorithms go to `groups` instead."""
-        volume = np.full(self._shape, np.nan, dtype=object)
-        for group in self.groups:
-            for b, cell in zip(group.slots, self._cells(group), strict=True):
-                volume[group.a, group.e, b] = cell
-        return volume[self._at]
+        """The object array. It is built on first use, and again when bodies are added."""
+        if self._built_for != len(self._census.groups):
+            volume = np.full(self._census.shape, np.nan, dtype=object)
+            for group in self.groups:
+                for b, cell in zip(group.slots, self._cells(group), strict=True):
+                    volume[group.a, group.e, b] = cell
+            self._data, self._built_for = volume[self._at], len(self._census.groups)
+        return self._data
 
     def for_agent(self, a: int) -> "DataSpace":
-        return DataSpace(self._shape, [group for group in self.groups if group.a == a], self._cells, (a,))
+        return DataSpace(self._census, self._cells, self._census.of_agent[a], (a,))
 
     def for_env(self, e: int) -> "DataSpace":
-        return DataSpace(self._shape, [group for group in self.groups if group.e == e], self._cells, (slice(None), e))
+        return DataSpace(self._census, self._cells, self._census.of_env[e], (slice(None), e))
 
     def __getitem__(self, index: tuple[int, ...]) -> Any:
         return self.data[index]

@@ -37,22 +37,14 @@ def split_assignments(assignments: Iterable[str], option: str) -> list[tuple[str
 def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
     """Fill each `${NAME}`. One that is a whole value may become a number, a list or an object.
 
-    One that is not among the `variables` takes its first value in the spec's `spec_params`.
+    One that is not among the `variables` must be in the spec's `spec_params`, and is left open.
     """
     used = set()
-    offered = spec["spec_params"] if isinstance(spec.get("spec_params"), dict) else {}
+    offered = {name: values for name, values in spec_params(spec).items() if name not in variables}
 
     def look_up(name: str, path: tuple[Key, ...]) -> Any:
-        if name not in variables and isinstance(offered.get(name), list) and offered[name]:
-            if name not in used:
-                log.warning(
-                    "Of spec_params, only the first %s runs: %s. Pick another with --var %s=VALUE.",
-                    name,
-                    offered[name][0],
-                    name,
-                )
-            used.add(name)
-            return offered[name][0]
+        if name in offered:
+            return f"${{{name}}}"
         if name not in variables:
             raise SpecError(f"${{{name}}} has no value. Give it one with --var {name}=VALUE.", *path)
         used.add(name)
@@ -70,10 +62,23 @@ def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[s
             return parse_value(given) if isinstance(given, str) else given
         return _VARIABLE.sub(lambda found: str(look_up(found[1], path)), value)
 
-    filled = fill(spec, ())
+    filled = fill({key: block for key, block in spec.items() if key != "spec_params"}, ())
     for name in variables.keys() - used:
         log.warning("--var %s has no effect: the spec has no ${%s}.", name, name)
-    return filled
+    return filled | ({"spec_params": offered} if offered else {})
+
+
+def spec_params(spec: Mapping[str, Any]) -> dict[str, list[Any]]:
+    offered = spec.get("spec_params") or {}
+    if not isinstance(offered, dict) or not all(isinstance(values, list) and values for values in offered.values()):
+        raise SpecError("should give each variable a list of values", "spec_params")
+    return offered
+
+
+def fill_first_params(spec: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The spec with each of its `spec_params` at its first value, and those values."""
+    first = {name: values[0] for name, values in spec_params(spec).items()}
+    return fill_variables(spec, first), first
 
 
 def apply_overrides(spec: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:

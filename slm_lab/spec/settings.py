@@ -26,6 +26,7 @@ def either(expected: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _NUMBER = BeforeValidator(_not_bool)
 Whole = Annotated[int, Field(ge=0, lt=2**63), _NUMBER]
 Count = Annotated[int, Field(ge=1, lt=2**63), _NUMBER]

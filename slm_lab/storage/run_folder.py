@@ -1,119 +1,120 @@
-"""A run's folder: claiming it, writing into it and reading it back."""
+"""A run's folder: claiming it, so that one process alone writes there."""
 
-import csv
-import io
-import json
 import re
+import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-import numpy as np
+import filelock
 
-from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.spec.errors import SpecError
+from slm_lab.storage.files import as_json, write_atomically, writing
+from slm_lab.storage.saved_run import DATA, SavedRun
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-FORMAT = 1
-TABLES = ("train", "eval", "episodes")
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n"
-
-
-def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
-
-
-class Table:
-    """A CSV file that grows by blocks of rows. A missing value is an empty cell."""
-
-    def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self.path, self.columns = path, list(columns)
-        write_atomically(path, _csv([self.columns]))
-
-    def append(self, block: Mapping[str, np.ndarray]) -> None:
-        """Add rows, given as equally long columns. A new column is left empty in the earlier rows."""
-        if new := [name for name in block if name not in self.columns]:
-            self.columns += new
-            with self.path.open(newline="", encoding="utf-8") as file:
-                earlier = [row + [""] * len(new) for row in csv.reader(file)][1:]
-            write_atomically(self.path, _csv([self.columns, *earlier]))
-        empty = [""] * len(next(iter(block.values())))
-        cells = [
-            [value if value == value else "" for value in block[name].tolist()] if name in block else empty
-            for name in self.columns
-        ]
-        with self.path.open("ab") as file:
-            file.write(_csv(zip(*cells, strict=True)))
+_WRITTEN = (
+    "spec.json",
+    "summary.json",
+    "curves.csv",
+    "metrics.csv",
+    "report.html",
+    "graph",
+    "t0",
+    "dev.gif",
+    "study.db",
+)
+_LOCK = ".lock"
 
 
 class RunFolder:
-    """The folder of one run. It is claimed by writing the spec, which only one process can do."""
+    """Holds a lock on the folder until `release`. The system drops the lock if the process dies."""
 
-    def __init__(self, out: str | Path | None, name: str, spec: Mapping[str, Any]) -> None:
-        self.path = self._fresh_default(name) if out is None else Path(out).expanduser()
-        self.check_free(self.path)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = filelock.FileLock(path / _LOCK, thread_local=False)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / "spec.json").open("xb") as file:
-                file.write(_json({name: spec}))
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=0.5)
+        except filelock.Timeout:
+            raise SpecError(f"another process is writing to {path}. Wait for it, or stop it.") from None
         except OSError as error:
-            raise SpecError(f"cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+            raise SpecError(f"cannot write to {path}: {error.strerror}. Choose another --out.") from None
 
-    @staticmethod
-    def check_free(path: Path) -> None:
-        """Refuse a folder in which a run would overwrite something."""
-        written = ("spec.json", "summary.json", "curves.csv", "graph", "t0", "dev.gif")
-        if taken := [name for name in written if (path / name).exists()]:
-            raise SpecError(f"{path} already has a {taken[0]}, and a run is never overwritten. Choose another --out.")
+    @classmethod
+    def new(cls, out: str | Path | None, name: str) -> Self:
+        path = _fresh_default(name) if out is None else Path(out).expanduser()
+        check_free(path)
+        folder = cls(path)
+        try:
+            check_free(path)  # another run may have come and gone in between
+        except SpecError:
+            folder.release()
+            raise
+        return folder
 
-    @staticmethod
-    def _fresh_default(name: str) -> Path:
-        stem = re.sub(r"[^\w-]+", "_", name)[:50] + time.strftime("_%Y_%m_%d_%H%M%S")
-        for attempt in count(1):
-            path = Path("data") / (stem if attempt == 1 else f"{stem}_{attempt}")
-            try:
-                path.mkdir(parents=True)
-            except OSError as error:
-                if not path.exists():
-                    raise SpecError(f"cannot write to {path}: {error.strerror}. Choose a folder with --out.") from None
-            else:
-                break
-        return path
+    @classmethod
+    def claim(
+        cls, resumed: SavedRun | None, out: str | Path | None, name: str, check: Callable[[], None] = lambda: None
+    ) -> "tuple[RunFolder, dict[str, Any]]":
+        """The folder to write, and the summary so far: a new folder, the run that is `resumed`, or with `out` a fork.
 
-    def session_path(self, trial: int, session: int) -> Path:
-        return self.path / f"t{trial}" / f"s{session}"
+        `check` may refuse that run, once no other process can change it.
+        """
+        if resumed is None:
+            return cls.new(out, name), {}
+        with ExitStack() as stack:
+            folder = cls(resumed.path)
+            stack.callback(folder.release)
+            check()
+            summary = SavedRun(resumed.path).summary
+            if out is not None and Path(out).expanduser().resolve() != resumed.path.resolve():
+                return folder._fork(out), summary
+            stack.pop_all()
+        return folder, summary
 
-    def write_summary(self, summary: Mapping[str, Any]) -> None:
-        write_atomically(self.path / "summary.json", _json(summary))
+    def _fork(self, out: str | Path) -> "RunFolder":
+        """A copy in another folder. The spec goes last, so that a copy cut short is no run."""
+        if Path(out).expanduser().resolve().is_relative_to(self.path.resolve()):
+            raise SpecError(f"--out {out} is inside the run itself. Leave it out to resume in place.")
+        copy = self.new(out, "")
+        with writing(copy.path):
+            own = [_LOCK, "spec.json"]
+            shutil.copytree(
+                self.path, copy.path, ignore=lambda at, _: own if Path(at) == self.path else [], dirs_exist_ok=True
+            )
+        write_atomically(copy.path / "spec.json", (self.path / "spec.json").read_bytes())
+        return copy
+
+    def write_spec(self, name: str, spec: Mapping[str, Any]) -> None:
+        """A spec that this one replaces is kept, as history/spec_1.json and so on."""
+        path, data = self.path / "spec.json", as_json({name: spec})
+        if path.exists() and path.read_bytes() != data:
+            names = (self.path / "history" / f"spec_{number}.json" for number in count(1))
+            write_atomically(next(name for name in names if not name.exists()), path.read_bytes())
+        write_atomically(path, data)
+
+    def release(self) -> None:
+        self._lock.release()
 
 
-def load_run(
-    run: str | Path, table: str = "eval", trial: int = 0, session: int = 0
-) -> "dict[tuple[int, ...], pd.DataFrame]":
-    """One session's `train`, `eval` or `episodes` table from disk, as a DataFrame for each body's (a, e, b)."""
-    import pandas as pd
+def check_free(path: Path) -> None:
+    """Refuse a folder in which a run would overwrite something."""
+    if taken := [name for name in _WRITTEN if (path / name).exists()]:
+        raise SpecError(f"{path} already has a {taken[0]}, and a run is never overwritten. Choose another --out.")
 
-    if table not in TABLES:
-        raise SpecError(f"no table named {show(table)}. {suggest(table, TABLES)}")
-    path = Path(run).expanduser() / f"t{trial}" / f"s{session}" / f"{table}.csv"
-    if not path.is_file():
-        raise SpecError(f"{run} is not a run with trial {trial} and session {session}: there is no {path}")
-    rows = pd.read_csv(path)
-    bodies: Any = rows.groupby(["a", "e", "b"])
-    return {tuple(map(int, aeb)): frame.reset_index(drop=True) for aeb, frame in bodies}
+
+def _fresh_default(name: str) -> Path:
+    stem = re.sub(r"[^\w-]+", "_", name)[:50] + time.strftime("_%Y_%m_%d_%H%M%S")
+    for attempt in count(1):
+        path = DATA / (stem if attempt == 1 else f"{stem}_{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            if not path.exists():
+                raise SpecError(f"cannot write to {path}: {error.strerror}. Choose a folder with --out.") from None
+        else:
+            break
+    return path

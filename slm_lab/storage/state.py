@@ -4,6 +4,7 @@ A stateful object lists its changing attributes in `saved`. One whose state need
 and `set_state(tree)` instead.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,32 @@ import numpy as np
 _PLAIN = (bool, int, float, str, type(None))
 
 
+@dataclass(frozen=True)
+class Ring:
+    """An array whose rows are written in turn, round and round, and never changed otherwise.
+
+    From the count of rows `written` so far, a checkpoint knows which of them are new.
+    """
+
+    array: np.ndarray
+    written: int
+
+    @property
+    def filled(self) -> np.ndarray:
+        return self.array[: self.written]
+
+    def with_room(self, rows: int) -> np.ndarray:
+        """The array itself, or a copy of another length."""
+        if rows == len(self.array):
+            return self.array
+        array = np.zeros((rows, *self.array.shape[1:]), self.array.dtype)
+        array[: len(self.filled)] = self.filled
+        return array
+
+
 def capture(part: Any) -> Any:
     """The state of `part`. Its arrays are live views: write or copy them before the run goes on."""
-    if isinstance(part, (*_PLAIN, np.ndarray)):
+    if isinstance(part, (*_PLAIN, np.ndarray, Ring)):
         return part
     if isinstance(part, np.generic):
         return part.item()

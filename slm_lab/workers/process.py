@@ -1,14 +1,20 @@
 """An object that lives in a child process and is called from the parent.
 
 The child is a fresh interpreter that imports only what the object needs. It never imports `__main__`, so a script
-needs no guard, and it ends when the parent's side of the connection closes, however that comes about.
+needs no guard, and it ends when the parent's side of the connection closes. If the parent is killed, the child is
+too, at once, with all that it has started.
 """
 
+import atexit
 import contextlib
+import faulthandler
 import os
+import pickle
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -19,11 +25,15 @@ import cloudpickle
 
 from slm_lab.spec.errors import RunError, SpecError
 
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from slm_lab.workers.process import serve; serve(int(sys.argv[1]))"
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from slm_lab.workers.process import serve; serve(*sys.argv[1:3])"
 
 
 class WorkerError(Exception):
     """Code in a worker raised. The message holds its traceback, and its integer attributes are carried over."""
+
+
+class WorkerLostError(RunError):
+    """A worker's process is gone."""
 
 
 def usable_cores() -> int:
@@ -34,56 +44,73 @@ class Worker:
     """Builds `factory()` in a child. Each `send` of a method call is answered by one `receive`."""
 
     def __init__(self, name: str, factory: Callable[[], object], pass_fds: Sequence[int] = ()) -> None:
-        self.name = name
+        self.name, self.awaited = name, False
         payload = cloudpickle.dumps(factory)
         near, far = socket.socketpair()
-        with far:
+        lifeline, self._lifeline = socket.socketpair()  # nothing is sent: the child only waits for it to close
+        with far, lifeline:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, str(far.fileno()), *map(str, sys.path)],
-                pass_fds=(far.fileno(), *pass_fds),
+                [sys.executable, "-c", _CHILD, str(far.fileno()), str(lifeline.fileno()), *map(str, sys.path)],
+                pass_fds=(far.fileno(), lifeline.fileno(), *pass_fds),
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # the parent's standard output may be a JSON document
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent, which stops in good order
             )
-        self._connection = Connection(near.detach())
+        self.connection = Connection(near.detach())
         with contextlib.suppress(OSError):
-            self._connection.send_bytes(payload)
+            self.connection.send_bytes(payload)
 
     def send(self, method: str, *arguments: object) -> None:
+        self.awaited = True
         with contextlib.suppress(OSError):  # `receive` reports a dead worker
-            self._connection.send((method, arguments))
+            self.connection.send_bytes(
+                cloudpickle.dumps((method, arguments)) if arguments else pickle.dumps((method, ()))
+            )
 
     def receive(self) -> Any:
         try:
-            result, error = self._connection.recv()
+            result, error = self.connection.recv()
         except (EOFError, OSError):
-            raise RunError(f"{self.name} died, with exit status {self._process.wait()}") from None
+            raise WorkerLostError(f"{self.name} died, with exit status {self._process.wait()}") from None
+        self.awaited = False
         if error is not None:
             raise error
         return result
 
     def close(self, patience: float = 2.0) -> None:
         """Let the child close its object and exit, and kill it if it does not."""
-        self._connection.close()
+        self.connection.close()
         deadline = time.monotonic() + patience
         while self._process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.01)
-        self._process.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self._lifeline.fileno() >= 0:
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._lifeline.close()
 
 
-def serve(descriptor: int) -> None:
+def _die_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def serve(descriptor: str, lifeline: str) -> None:
     """The child's side."""
-    connection = Connection(descriptor)
+    os.set_inheritable(int(descriptor), False)  # a program that it starts must not hide its death from the parent
+    threading.Thread(target=_die_with_parent, args=(int(lifeline),), daemon=True).start()
+    faulthandler.enable()
+    connection = Connection(int(descriptor))
     served: Any = None
     with contextlib.suppress(EOFError, OSError):
         payload = connection.recv_bytes()
         while True:
-            method, arguments = connection.recv()
+            call = connection.recv_bytes()
             reply: tuple[Any, Exception | None]
             try:
                 served = cloudpickle.loads(payload)() if served is None else served
+                method, arguments = pickle.loads(call)
                 reply = getattr(served, method)(*arguments), None
             except (RunError, SpecError) as error:
                 reply = None, error
@@ -94,3 +121,6 @@ def serve(descriptor: int) -> None:
             connection.send(reply)
     if served is not None:
         served.close()
+    sys.stdout.flush()
+    atexit._run_exitfuncs()
+    os._exit(0)  # tearing the interpreter down takes half a second once torch is loaded

@@ -28,6 +28,8 @@ class AdvantageSettings(LearnerSettings):
     """The weight of the value loss."""
     normalize_v_targets: bool = False
     """Have the critic learn returns scaled by their running mean and deviation."""
+    centralized_critic: bool = False
+    """Show the critic a PettingZoo environment's `state()`, beside the body's own observation."""
 
 
 class AdvantageLearner(OnPolicy):
@@ -44,16 +46,21 @@ class AdvantageLearner(OnPolicy):
         super().__init__(settings, context)
         self.shared = self.net_settings.shared
         self.actor = PolicyNet(self.make_net(), context.actions)
-        self.critic = ValueNet(self.actor.net if self.shared else self.make_net(critic=True))
+        central = settings.centralized_critic
+        self.critic = ValueNet(self.actor.net if self.shared else self.make_net(critic=True, centralized=central))
         self.make_optimizers()
         self.value_loss = self.critic_settings.loss_spec.build()
         self.noise_size = self.actor.outputs
         self.target_moments = RunningMoments(())  # they stay at 0 and 1 unless normalize_v_targets is set
-        self.saved += ("target_moments",)
+        self.statistics["targets"] = self.target_moments
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:
         super().check_settings(agent)
+        if agent.net.shared and agent.centralized:
+            raise SpecError(
+                "a centralised critic sees more than the actor, so it needs a net of its own", "net", "shared"
+            )
         if agent.net.shared and agent.critic_net:
             raise SpecError("the critic has no net of its own while net.shared is true", "critic_net")
 

@@ -1,7 +1,7 @@
 """What every algorithm has in common."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import nn
@@ -11,8 +11,10 @@ from slm_lab.agent.memory.base import Memory
 from slm_lab.agent.schedules import Hyper, ScheduledSettings
 from slm_lab.compute.optimizers import Optimizer
 from slm_lab.compute.weights import FlatWeights, state_tensors
+from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.space.volume import DataSpace
+from slm_lab.spec.errors import SpecError
 from slm_lab.spec.registry import Registry
 from slm_lab.storage.state import restore
 
@@ -20,6 +22,10 @@ from slm_lab.storage.state import restore
 class AlgorithmSettings(ScheduledSettings):
     name: str
     """A built-in algorithm, or `package.module:Class`."""
+
+    def for_rows(self, rows: int) -> Self:
+        """A copy with the defaults that depend on how many rows act."""
+        return self
 
     def idle_keys(self) -> Iterable[str]:
         """Keys that were set, but that other settings leave with no effect."""
@@ -79,6 +85,40 @@ class Algorithm(nn.Module):
         """Columns for a log point of `train_df`."""
         return {}
 
+    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
+        """`report` for each of some groups. A value may be an array, with an entry for each body."""
+        return [self.report()] * len(groups)
+
+    def updates_of(self, group: Group) -> Any:
+        """The optimiser steps behind a group's weights: one number, or one for each body."""
+        return self.updates
+
+    def learner_of(self, group: Group, index: int = 0) -> "tuple[str, Algorithm]":
+        """What acts for one body, and the label that its weights carry. Without one, they are all the agent's."""
+        return "", self
+
+    def add_group(self, group: Group) -> None:
+        """Be told of bodies that are added while the session runs."""
+        self.context.groups.append(group)
+
+    def abandon(self, group: Group) -> None:
+        """Be told that a group's open episodes end at their latest transitions, as if truncated there."""
+
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
+
+    def load_weights(self, weights: Columns) -> None:
+        """Take what `weights` gave."""
+        own = self.weights()
+        for name in sorted(own.keys() | weights.keys()):
+            shapes = [f"shape {list(side[name].shape)}" if name in side else "none" for side in (weights, own)]
+            if shapes[0] != shapes[1]:
+                raise SpecError(
+                    f"the saved weights do not fit: for {name} they have {shapes[0]}, and the agent {shapes[1]}"
+                )
+        for name, array in own.items():
+            array[...] = weights[name]
+
     def weights(self) -> Columns:
         """All that has been learned, without the optimisers' state."""
         learned = self._own_arrays()
@@ -95,8 +135,11 @@ class Algorithm(nn.Module):
         return learned
 
     def get_state(self) -> dict[str, Any]:
+        # What the spec sets is left out, so that a resumed run may change it.
+        given = [module.get_buffer(name) for module in self.modules() for name in getattr(module, "from_spec", ())]
+        tensors = {name: own for name, own in state_tensors(self).items() if not any(own is other for other in given)}
         return {
-            "tensors": {name: tensor.detach().numpy() for name, tensor in state_tensors(self).items()},
+            "tensors": {name: tensor.detach().numpy() for name, tensor in tensors.items()},
             "optimizers": [module for module in self.modules() if isinstance(module, Optimizer)],
             "parts": {name: getattr(self, name) for name in (*self._own_arrays(), *self.saved)},
         }
@@ -118,6 +161,9 @@ ALGORITHMS = Registry(
         "CrossQ": "slm_lab.agent.algorithm.crossq:CrossQ",
         "DQN": "slm_lab.agent.algorithm.dqn:DQN",
         "DoubleDQN": "slm_lab.agent.algorithm.dqn:DoubleDQN",
+        "HydraDQN": "slm_lab.agent.algorithm.dqn:HydraDQN",
+        "MAPPO": "slm_lab.agent.algorithm.ppo:MAPPO",
+        "MultitaskDQN": "slm_lab.agent.algorithm.dqn:HydraDQN",
         "PPO": "slm_lab.agent.algorithm.ppo:PPO",
         "Random": "slm_lab.agent.algorithm.random:Random",
         "Reinforce": "slm_lab.agent.algorithm.reinforce:Reinforce",

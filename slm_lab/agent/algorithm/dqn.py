@@ -12,6 +12,7 @@ from slm_lab.agent.distributions import only_legal
 from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
 from slm_lab.agent.net.heads import QNet
 from slm_lab.compute.step import Batch
+from slm_lab.spec.settings import with_defaults
 
 
 class DQNSettings(ExplorationSettings, OffPolicySettings):
@@ -70,3 +71,9 @@ class DoubleDQN(DQN):
     def next_value(self, after: Batch) -> Tensor:
         best = only_legal(self.q(after), after.get("mask")).argmax(1, keepdim=True)
         return self.target(after).gather(1, best).squeeze(1)
+
+
+class HydraDQN(DQN):
+    """DQN with an input head and an output tail for each environment. `MultitaskDQN` is another name for it."""
+
+    defaults = with_defaults(DQN.defaults, {"net": {"type": "HydraMLPNet"}})

@@ -13,14 +13,16 @@ from torch import Tensor, nn
 
 from slm_lab.agent.actor import Actor
 from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
+from slm_lab.agent.algorithm.random import draw_actions
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, Net
+from slm_lab.agent.net.heads import Centralized
 from slm_lab.agent.normalize import RewardScaler, StateReader
 from slm_lab.agent.schedules import Hyper
 from slm_lab.compute.optimizers import Optimizer
 from slm_lab.compute.step import Batch, Step, as_batch
-from slm_lab.compute.weights import Target
+from slm_lab.compute.weights import Target, state_tensors
 from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.space.volume import DataSpace
@@ -46,13 +48,14 @@ class Progress:
     """Counters, kept off the module because its attributes are slow to set."""
 
     frame: int = 0
+    trained_at: int = 0  # the frame of the latest training
     transitions: int = 0
     updates: int = 0
     loss: float = 0.0
     sums: dict[str, float] = field(default_factory=dict)  # of each statistic, since the last log point
     counts: dict[str, int] = field(default_factory=dict)
 
-    saved = ("frame", "transitions", "updates", "loss", "sums", "counts")
+    saved = ("frame", "trained_at", "transitions", "updates", "loss", "sums", "counts")
 
 
 class Learner(Algorithm):
@@ -65,29 +68,31 @@ class Learner(Algorithm):
     Settings = LearnerSettings
     memory: Any
     takes_dueling = False
+    random_start = False  # whether to act uniformly at random until `training_start_step`
     noise_size: int  # columns of uniform noise that `act` takes
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
-        context.require_same_spaces()
-        envs = context.envs
+        first = context.groups[0]
         self.net_settings, self.critic_settings = context.agent.net, context.agent.critic_net or context.agent.net
         self.optimizers: Any = nn.ModuleList()
         self.carriers: list[Net] = []  # the nets that keep a state from step to step
+        self.acting_carriers: list[Net] = []  # those of them that are no critic's
         self.hyper = Hyper(settings)
-        self.reader = StateReader(context.states, envs[0].normalize_obs)
-        self.rewards = RewardScaler(
-            [len(group.rows) for group in context.groups],
-            [env.reward_scale for env in envs],
-            [env.normalize_reward for env in envs],
-            settings.gamma,
-        )
+        self.reader = StateReader(context.states, context.envs[first.e].normalize_obs, first.global_states)
+        self.rewards = RewardScaler(settings.gamma)
+        self.first_rows: dict[Group, int] = {}  # where each group's rows start among this learner's
+        for group in context.groups:
+            self._number_rows(group)
         with under("memory"):
             self.memory = MEMORIES.find(context.agent.memory.name)(context.agent.memory, context)
         self.rng = context.rng("learn")
         self.progress = Progress()
-        self.state_moments = self.reader.moments
-        self.saved = ("memory", "rng", "progress", "rewards", "state_moments", *self.saved)
+        readers = {"state": self.reader, "global_state": self.reader.of_global}
+        self._observed = {name: reader.moments for name, reader in readers.items() if reader and reader.moments}
+        self.statistics = dict(self._observed)  # those that the nets are fitted to, and so are saved with them
+        self.saved = ("memory", "rng", "progress", "rewards", "statistics", *self.saved)
+        self.run_update = self.run_alone  # an agent with several learners runs their updates together
         self._advance_hyper = self.hyper.advance
         self._rates: list[tuple[np.ndarray, Callable[[int], float]]] = []
         self._actors: dict[Group, Actor] = {}
@@ -117,15 +122,19 @@ class Learner(Algorithm):
                 plain = net.type.removeprefix("Dueling")
                 raise SpecError(f"a dueling net is only for Q-learning. Use {plain}.", key, "type")
 
-    def make_net(self, critic: bool = False, appended: int = 0) -> Net:
-        """A new net, as the spec describes it. Its states may have more features `appended`."""
+    def make_net(self, critic: bool = False, appended: int = 0, centralized: bool = False) -> Net:
+        """A new net, as the spec describes it. Its states may have more features `appended`, or the global state."""
+        appended += self.reader.of_global.codec.width if centralized and self.reader.of_global else 0
         settings = self.critic_settings if critic else self.net_settings
         with under("critic_net" if settings is not self.net_settings else "net"):
             states = self.context.states.widened(appended=appended, replayed=not self.memory.on_policy)
             net = NETS.find(settings.type)(settings, states)
         if net.carry_size:
             net.carry_key = f"carry{len(self.carriers)}"
+        net = Centralized(net, states) if centralized else net
+        if net.carry_size:
             self.carriers.append(net)
+            self.acting_carriers += [] if critic else [net]
         return net
 
     def make_optimizer(
@@ -158,19 +167,14 @@ class Learner(Algorithm):
 
     def optimize(self, columns: Columns, update: Callable[[Batch], Batch] | None = None, steps: int = 1) -> Columns:
         """Run `update` (by default `self.update`) on these columns, log what it returns, and count its `steps`."""
-        function = update or self.update
-        key = function, len(columns), len(columns.get("state", ()))
-        if key not in self._update_steps:
-            name = f"{type(self).__name__}.{function.__name__}"
-            self._update_steps[key] = Step(name, self, self._prepared(function), columns, self.context.compiler)
-        results = self._update_steps[key](columns)
+        results = self.run_update(update or self.update, columns)
         progress = self.progress
         for name, result in results.items():
             if not result.ndim:
                 value = float(result)
                 if not math.isfinite(value):
                     raise RunError(
-                        f"{self.context.groups[0].locate()}: the {name} of {self.context.agent.name} is {value}. "
+                        f"{self.context.locate()}: the {name} of {self.context.agent.name} is {value}. "
                         "Try a lower learning rate, clip_grad_val, normalize_obs or normalize_reward."
                     )
                 progress.sums[name] = progress.sums.get(name, 0.0) + value
@@ -178,6 +182,13 @@ class Learner(Algorithm):
         progress.loss = float(results.get("loss", progress.loss))
         progress.updates += steps
         return results
+
+    def run_alone(self, update: Callable[[Batch], Batch], columns: Columns) -> Columns:
+        key = update, len(columns), len(columns.get("state", ()))
+        if key not in self._update_steps:
+            name = f"{type(self).__name__}.{update.__name__}"
+            self._update_steps[key] = Step(name, self, self.prepared(update), columns, self.context.compiler)
+        return self._update_steps[key](columns)
 
     def infer(self, function: Callable[[Batch], Tensor], columns: Columns) -> np.ndarray:
         """Run a net eagerly, without gradients, on any number of rows."""
@@ -200,35 +211,83 @@ class Learner(Algorithm):
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:
             if group.active:
-                if group not in self._actors:
-                    self._actors[group] = Actor(self, group, greedy)
-                self._actors[group].act(rng)
+                self.act_for(group, rng, greedy)
+
+    def act_for(self, group: Group, rng: np.random.Generator, greedy: bool) -> None:
+        if self.random_start and not greedy and self.acts_randomly(self.progress.frame):
+            draw_actions(group, rng)
+            return
+        if group not in self._actors:
+            if self.context.task_of(group) != self.context.task_of(self.context.groups[0]):
+                raise self.context.unforeseen(group)
+            self._actors[group] = Actor(self, group, greedy)
+        self._actors[group].act(rng)
+
+    def acts_randomly(self, frame: int) -> bool:
+        return self.random_start and frame < self.settings.training_start_step
 
     def space_update(self, body_a: DataSpace, frame: int) -> float | None:
-        progress = self.progress
-        for index, group in enumerate(body_a.groups):
-            transitions = group.transitions
-            if transitions is None:
-                continue
-            if self.state_moments:
-                self.state_moments.add(transitions["state"])
-            self.memory.add(self.rewards.on_arrival(index, transitions) if self.rewards.needed else transitions)
-            progress.transitions += len(transitions["row"])
-        progress.frame = frame
-        self._advance_hyper(frame)
-        if not self.ready():
+        for group in body_a.groups:
+            if group.transitions is not None:
+                self.take(group.e, group.transitions)
+        if not self.advance(frame):
             return None
-        for lr, rate in self._rates:
-            lr[()] = rate(frame)
+        self.train_now()
+        return self.progress.loss
+
+    def take(self, e: int, transitions: Columns) -> None:
+        """Remember one tick's transitions, or as many as `patience` allows."""
+        for name, moments in self._observed.items():
+            moments.add(transitions[name])
+        self.memory.add(self.rewards.on_arrival(e, transitions) if self.rewards.needed else transitions)
+        self.progress.transitions += len(transitions["row"])
+
+    def patience(self) -> int:
+        """How many transitions may gather, over several ticks, before it takes them and is asked if it is `ready`."""
+        return 1 if self.rewards.moments else max(min(self.missing(), self.memory.largest_block), 1)
+
+    def missing(self) -> int:
+        """How many more transitions it needs at least to be `ready`, unless an episode ends."""
+        return 1
+
+    def advance(self, frame: int) -> bool:
+        """Move on to this frame, and say whether to `train_now`."""
+        self.progress.frame = frame
+        self._advance_hyper(frame)
+        return self.ready()
+
+    def train_now(self) -> None:
+        self.progress.trained_at = self.progress.frame
+        self._set_rates()
         if self.rewards.needed:
             self.rewards.refresh()
         self.refresh_and_learn()
-        return progress.loss
 
     def refresh_and_learn(self) -> None:
-        if self.state_moments:
+        if self._observed:
             self.reader.refresh()
         self.learn()
+
+    def add_group(self, group: Group) -> None:
+        super().add_group(group)
+        self._number_rows(group)
+        self.memory.add_rows(len(group.rows))
+
+    def abandon(self, group: Group) -> None:
+        rows = self.first_rows[group] + np.arange(self.context.rows_in(group))
+        self.rewards.returns[rows] = 0
+        self.memory.abandon(rows)
+
+    def weights(self) -> Columns:
+        moments = {
+            f"{name}.{part}": array for name, own in self.statistics.items() for part, array in own.learned().items()
+        }
+        return super().weights() | {f"statistics.{name}": array for name, array in moments.items()}
+
+    @cached_property
+    def arrays(self) -> Columns:
+        """Live views of all that its steps may read or change."""
+        return {name: tensor.detach().numpy() for name, tensor in state_tensors(self).items()}
 
     def report(self) -> dict[str, float]:
         """The current schedules, and the mean of each statistic since the last log point."""
@@ -241,8 +300,18 @@ class Learner(Algorithm):
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
         self.hyper.advance(self.progress.frame)
+        if self.progress.trained_at:
+            self._set_rates()
 
-    def _prepared(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+    def _set_rates(self) -> None:
+        for lr, rate in self._rates:
+            lr[()] = rate(self.progress.trained_at)
+
+    def _number_rows(self, group: Group) -> None:
+        self.first_rows[group] = len(self.rewards.returns)
+        self.rewards.add_rows(self.context.rows_in(group), group.e, self.context.envs[group.e])
+
+    def prepared(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
         def run(batch: Batch) -> Batch:
             # On-policy, an update must see the very policy that acted.
             with nullcontext() if self.memory.on_policy else self.in_mode(training=True), torch.enable_grad():

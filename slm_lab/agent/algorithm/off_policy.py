@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from slm_lab.agent.algorithm.learner import Learner, LearnerSettings
-from slm_lab.agent.algorithm.random import act_randomly
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.returns import td_target
@@ -15,7 +13,6 @@ from slm_lab.compute.optimizers import Optimizer
 from slm_lab.compute.step import Batch
 from slm_lab.compute.weights import Target
 from slm_lab.space.rows import Columns
-from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count, Whole
 
@@ -46,19 +43,18 @@ class DelayedSettings(OffPolicySettings):
     policy_delay: Count = 1
     """Updates of the critics for each update of the actor."""
 
-    def resolved(self, max_frame: int, rows: int) -> Any:
-        return super().resolved(max_frame, rows).replace(training_iter=self.training_iter or rows)
+    def for_rows(self, rows: int) -> Any:
+        return self.replace(training_iter=self.training_iter or rows)
 
 
 class OffPolicy(Learner):
     """Trains, and moves its target nets, each on a count of its own."""
 
     Settings = OffPolicySettings
-    random_start = False  # whether to act uniformly at random until training starts
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
-        self.periods = [0]  # how many have passed: of training, and then of each target net
+        self.periods = [0]  # the count at the latest look: for training, and then for each target net
         self.saved += ("periods",)
         self.value_loss = self.critic_settings.loss_spec.build()
         self._targets: list[tuple[Target, Any]] = []
@@ -101,10 +97,8 @@ class OffPolicy(Learner):
         return {"loss": (batch["weight"] * losses).mean(), "q": q.mean(), "error": error}
 
     def ready(self) -> bool:
-        period = self.progress.transitions // self.settings.training_frequency
-        if period == self.periods[0]:
+        if not self._periods_passed(0, self.progress.transitions, self.settings.training_frequency):
             return False
-        self.periods[0] = period
         return self.progress.frame > self.settings.training_start_step
 
     def learn(self) -> None:
@@ -118,16 +112,16 @@ class OffPolicy(Learner):
     def learn_from(self, batch: Columns) -> Columns:
         return self.optimize(batch)
 
-    def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
-        if self.random_start and not greedy and self.progress.frame < self.settings.training_start_step:
-            act_randomly(state_a, rng)
-        else:
-            super().space_act(state_a, action_a, rng, greedy)
+    def missing(self) -> int:
+        return self.settings.training_frequency - self.progress.transitions % self.settings.training_frequency
 
-    def space_update(self, body_a: DataSpace, frame: int) -> float | None:
-        loss = super().space_update(body_a, frame)
+    def refresh_and_learn(self) -> None:
+        """Only training reads a target net or changes the online one, so the target can catch up just before it."""
         for index, (target, net) in enumerate(self._targets, start=1):
-            if passed := frame // net.update_frequency - self.periods[index]:
-                self.periods[index] += passed
+            if passed := self._periods_passed(index, self.progress.frame, net.update_frequency):
                 target.follow(1 - (1 - net.polyak_coef) ** passed if net.update_type == "polyak" else 1.0)
-        return loss
+        super().refresh_and_learn()
+
+    def _periods_passed(self, index: int, now: int, length: int) -> int:
+        passed, self.periods[index] = now // length - self.periods[index] // length, now
+        return passed

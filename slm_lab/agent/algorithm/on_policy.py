@@ -1,5 +1,6 @@
 """The base of algorithms that learn from each rollout once."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,9 @@ class OnPolicy(Learner):
 
     def ready(self) -> bool:
         return self.memory.ready()
+
+    def missing(self) -> int:
+        return self.memory.missing()
 
     def sample(self) -> Columns:
         rollout = super().sample()
@@ -82,9 +86,11 @@ class OnPolicy(Learner):
     def minibatches(self, columns: Columns, size: int) -> Iterator[Columns]:
         """One pass in random order, a sequence at a time. The last minibatch is filled up from the first."""
         count, steps = len(columns["state"]), self._sequence_length()
-        sequences = -(-count // steps)
-        each = -(-size // steps) if self.memory.whole_episodes else min(-(-size // steps), sequences)
-        order = np.resize(self.rng.permutation(sequences), -(-sequences // each) * each)
+        sequences, each = math.ceil(count / steps), math.ceil(size / steps)
+        each = each if self.memory.whole_episodes else min(each, sequences)
+        order = self.rng.permutation(sequences)
+        if sequences % each:
+            order = np.resize(order, math.ceil(sequences / each) * each)
         if steps > 1:
             order = (order[:, None] * steps + np.arange(steps)).ravel() % count
         return _pieces(columns, order, each * steps)
@@ -100,8 +106,8 @@ class OnPolicy(Learner):
     def weighted_pieces(self, columns: Columns) -> Iterator[Columns]:
         """A rollout in pieces of one shape, filled up with rows of no weight. The weights' mean is 1."""
         count, steps = len(columns["state"]), self._sequence_length()
-        size = -(-(_PIECE if self.memory.whole_episodes else count) // steps) * steps
-        order = np.arange(-(-count // size) * size)
+        size = math.ceil((_PIECE if self.memory.whole_episodes else count) / steps) * steps
+        order = np.arange(math.ceil(count / size) * size)
         weight = (order < count) * (len(order) / count)
         for index, piece in enumerate(_pieces(columns, order % count, size)):
             yield piece | {"weight": weight[index * size : (index + 1) * size]}
@@ -122,7 +128,7 @@ class OnPolicy(Learner):
 
     def _sequence_length(self) -> int:
         lengths = {net.settings.seq_len for net in self.carriers}
-        return int(np.lcm.reduce([1, *lengths]))
+        return math.lcm(*lengths)
 
 
 def _joint_norm(norms: list[Tensor]) -> Batch:

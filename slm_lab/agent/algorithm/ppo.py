@@ -1,6 +1,7 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_eps: Tensor) -> Ten
 
 
 class PPO(AdvantageLearner):
-    Settings = PPOSettings
+    Settings: ClassVar[Any] = PPOSettings
     defaults = with_defaults(
         AdvantageLearner.defaults, {"net": {"optim_spec": {"name": "Adam", "lr": 3e-4, "eps": 1e-5}}}
     )
@@ -76,3 +77,15 @@ class PPO(AdvantageLearner):
         policy_loss = -clipped_surrogate(ratio, advantage, clip_eps).mean()
         losses = self.combine(policy_loss, value_loss.mean(), policy.entropy().mean())
         return losses | self.step_optimizers(losses["loss"]) | {"approx_kl": (ratio - 1 - log_ratio).mean()}
+
+
+class MAPPOSettings(PPOSettings):
+    centralized_critic: bool = True
+    """Show the critic a PettingZoo environment's `state()`, beside the body's own observation."""
+
+
+class MAPPO(PPO):
+    """PPO with a centralised critic (Yu et al. 2022, arXiv:2103.01955). Bodies still act on what they alone see."""
+
+    Settings = MAPPOSettings
+    defaults = with_defaults(PPO.defaults, {"ConvNet": {"shared": False}})

@@ -11,16 +11,12 @@ class Random(Algorithm):
     """Uniform over the legal choices and between finite bounds, and standard normal where a bound is missing."""
 
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
-        act_randomly(state_a, rng)
+        for group in state_a.groups:
+            if group.active:
+                draw_actions(group, rng)
 
 
-def act_randomly(state_a: DataSpace, rng: np.random.Generator) -> None:
-    for group in state_a.groups:
-        if group.active:
-            _draw(group, rng)
-
-
-def _draw(group: Group, rng: np.random.Generator) -> None:
+def draw_actions(group: Group, rng: np.random.Generator) -> None:
     actions, action, mask = group.actions, group.rows.action, group.rows.percept.get("mask")
     branches = len(actions.branches)
     if mask is not None:

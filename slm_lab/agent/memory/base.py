@@ -23,6 +23,7 @@ class Memory:
     Settings: ClassVar[type[MemorySettings]] = MemorySettings
     on_policy: ClassVar[bool] = False  # whether it gives each transition once, in order
     whole_episodes: ClassVar[bool] = False
+    largest_block = 1  # the most transitions of one row that `add` can take at once
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings, self.context = settings, context
@@ -37,13 +38,20 @@ class Memory:
     def take_errors(self, errors: np.ndarray) -> None:
         """The TD errors of the last batch. They are given only if it had a `weight` column."""
 
+    def add_rows(self, count: int) -> None:
+        """Be told that transitions will come from this many more rows."""
+
+    def abandon(self, rows: np.ndarray) -> None:
+        """Be told that nothing follows on from the latest transitions of these rows."""
+
     def __len__(self) -> int:
         raise NotImplementedError
 
 
 def require_room(transitions: int, context: Context, *path: str, state_share: float = 2) -> None:
     """Refuse to keep more transitions than the machine has memory for. Each holds `state_share` states."""
-    rows = context.groups[0].rows
+    rows, peers = context.groups[0].rows, 1 if context.body is None else len(context.groups[0].slots)
+    transitions = int(min(transitions * peers, context.most_transitions))
     needed = transitions * (state_share * rows.state[0].nbytes + rows.action[0].nbytes + 18)
     if needed > (total := psutil.virtual_memory().total):
         raise SpecError(

@@ -1,8 +1,13 @@
 """Large states, with each frame stored once."""
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+
+from slm_lab.storage.state import Ring
+
+_BUNDLE_SLOTS = 2**15
 
 
 class FrameRing:
@@ -37,6 +42,21 @@ class FrameRing:
         after = before if last is first else self._windows(last)
         shape = (len(first), *self._shape)
         return {"state": before[:, :-1].reshape(shape), "next_state": after[:, 1:].reshape(shape)}
+
+    def state(self, added: int) -> dict[str, Any]:
+        """Heads go in bundles of neighbouring slots, most of which are the same from one checkpoint to the next."""
+        bundles = [list(slots) for _, slots in groupby(sorted(self.heads), lambda slot: slot // _BUNDLE_SLOTS)]
+        heads = [[np.array(slots), np.stack([self.heads[slot] for slot in slots])] for slots in bundles]
+        return {"frames": Ring(self.frames, added), "previous": self.previous[:added], "heads": heads}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.frames = state["frames"].with_room(len(self.frames))
+        self.previous[: len(state["previous"])] = state["previous"]
+        self.heads = {
+            slot: head.copy()
+            for slots, heads in state["heads"]
+            for slot, head in zip(slots.tolist(), heads, strict=True)
+        }
 
     def _windows(self, slots: np.ndarray) -> np.ndarray:
         """For each slot, the frames of its state and then its own."""

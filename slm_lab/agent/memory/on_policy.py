@@ -1,5 +1,6 @@
 """Memories that give each transition once, and then forget it."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ class OnPolicyBatchReplay(Memory):
     """
 
     on_policy = True
-    saved = ("columns", "size")
+    largest_block = sys.maxsize
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
@@ -24,13 +25,16 @@ class OnPolicyBatchReplay(Memory):
         self.columns: Columns = {}
         self.size = 0
         self._capacity, self._wanted = 0, self.horizon * context.rows
-        require_room(min(self._wanted, context.max_frame), context, state_share=4)
+        require_room(self._wanted, context, state_share=4)
 
     def __len__(self) -> int:
         return self.size
 
     def ready(self) -> bool:
         return self.size >= self._wanted
+
+    def missing(self) -> int:
+        return self._wanted - self.size
 
     def add(self, transitions: Columns) -> None:
         start, stop = self.size, self.size + len(transitions["row"])
@@ -42,6 +46,21 @@ class OnPolicyBatchReplay(Memory):
 
     def sample(self) -> Columns:
         return self._take(np.arange(self.size) < self._wanted)
+
+    def abandon(self, rows: np.ndarray) -> None:
+        if self.size:
+            _, from_end = np.unique(self.columns["row"][: self.size][::-1], return_index=True)
+            last = self.size - 1 - from_end
+            last = last[np.isin(self.columns["row"][last], rows)]
+            self.columns["truncated"][last] |= ~self.columns["terminated"][last]
+
+    def get_state(self) -> Columns:
+        return {name: column[: self.size] for name, column in self.columns.items()}
+
+    def set_state(self, state: Columns) -> None:
+        self.columns, self.size, self._capacity = {}, 0, 0
+        if state:
+            self.add(state)
 
     def _take(self, chosen: np.ndarray) -> Columns:
         taken, kept = np.flatnonzero(chosen), np.flatnonzero(~chosen)
@@ -64,7 +83,6 @@ class OnPolicyReplay(OnPolicyBatchReplay):
     """Gives whole episodes, once `horizon` of them have ended. Other rows' open episodes wait for their end."""
 
     whole_episodes = True
-    saved = (*OnPolicyBatchReplay.saved, "episodes")  # type: ignore[assignment]
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
@@ -72,6 +90,17 @@ class OnPolicyReplay(OnPolicyBatchReplay):
 
     def ready(self) -> bool:
         return self.episodes >= self.horizon
+
+    def missing(self) -> int:
+        return sys.maxsize
+
+    def abandon(self, rows: np.ndarray) -> None:
+        super().abandon(rows)
+        self.set_state({name: column.copy() for name, column in self.get_state().items()})
+
+    def set_state(self, state: Columns) -> None:
+        self.episodes = 0  # `add` counts them again
+        super().set_state(state)
 
     def add(self, transitions: Columns) -> None:
         super().add(transitions)

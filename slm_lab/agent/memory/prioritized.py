@@ -67,7 +67,9 @@ class PrioritizedReplay(Replay):
 
     def read(self, slots: np.ndarray) -> Columns:
         self._drawn, priority = slots, self.tree[len(self.tree) // 2 + slots]
-        return super().read(slots) | {"weight": (priority.min() / priority) ** self.settings.beta_spec.at(self.added)}
+        return super().read(slots) | {
+            "weight": (priority.min() / priority) ** self.settings.beta_spec.at(self.context.frame)
+        }
 
     def take_errors(self, errors: np.ndarray) -> None:
         priority = np.maximum((np.abs(errors, dtype=np.float64) + self.settings.epsilon) ** self.settings.alpha, 1e-12)

@@ -8,8 +8,9 @@ from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import Memory, MemorySettings, require_room
 from slm_lab.agent.memory.frames import FrameRing
 from slm_lab.space.rows import Columns
-from slm_lab.spec.errors import SpecError
+from slm_lab.spec.errors import RunError, SpecError
 from slm_lab.spec.settings import Count
+from slm_lab.storage.state import Ring
 
 # From this many bytes on, a state is worth the walk that puts it together from single frames.
 _LARGE_STATE = 2048
@@ -37,7 +38,7 @@ class Replay(Memory):
         super().__init__(settings, context)
         if settings.max_size < (least := max(context.rows, settings.batch_size)):
             raise SpecError(f"{settings.max_size} cannot hold one batch, or one tick: that takes {least}", "max_size")
-        self.capacity = min(settings.max_size, context.max_frame + context.rows)
+        self.capacity = int(min(settings.max_size, context.most_transitions))
         state, frames = context.groups[0].rows.state[0], context.states.frames
         large = state.nbytes >= _LARGE_STATE
         require_room(self.capacity, context, "max_size", state_share=1 / frames if large else 2)
@@ -47,6 +48,7 @@ class Replay(Memory):
         self.frames = FrameRing(self.capacity, state, frames) if large else None
         self._steps: int = getattr(context.agent.algorithm, "num_step_returns", None) or 1
         self._linked = large or self._steps > 1
+        self.largest_block = 1 if self._linked else self.capacity // context.rows
         self.successor = np.full(self.capacity if self._linked else 0, -1, np.int32)  # in the same episode, or -1
         self.open = np.full(context.rows, -1)  # the number of each row's last transition, if its episode goes on
 
@@ -66,6 +68,14 @@ class Replay(Memory):
             column[slots] = transitions[name]
         self.added += count
 
+    def add_rows(self, count: int) -> None:
+        self.open = np.append(self.open, np.full(count, -1))
+        if len(self.open) > self.capacity:
+            raise RunError(f"memory.max_size, {self.capacity}, cannot hold one tick of {len(self.open)} rows")
+
+    def abandon(self, rows: np.ndarray) -> None:
+        self.open[rows] = -1
+
     def sample(self) -> Columns:
         slots = self.draw()
         if self.settings.use_cer:
@@ -81,27 +91,16 @@ class Replay(Memory):
         return batch | self.frames.read(slots, last) if self.frames else batch
 
     def get_state(self) -> dict[str, Any]:
-        filled = {name: column[: len(self)] for name, column in self.columns.items()}
-        state = {"columns": filled, "successor": self.successor[: len(self)], "open": self.open}
-        if self.frames:
-            heads = {str(slot): head for slot, head in self.frames.heads.items()}
-            state |= {
-                "frames": self.frames.frames[: len(self)],
-                "previous": self.frames.previous[: len(self)],
-                "heads": heads,
-            }
-        return state | {"added": self.added, "rng": self.rng}
+        columns = {name: Ring(column, self.added) for name, column in self.columns.items()}
+        state = {"columns": columns, "successor": self.successor[: len(self)], "open": self.open}
+        return state | {"added": self.added, "rng": self.rng, "frames": self.frames and self.frames.state(self.added)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._allocate(state["columns"])
         self.added, self.rng.bit_generator.state = state["added"], state["rng"]
-        arrays = {name: value for name, value in self.get_state().items() if isinstance(value, np.ndarray)}
-        for name, array in arrays.items():
-            array[...] = state[name]
-        for name, filled in state["columns"].items():
-            self.columns[name][: len(self)] = filled
+        self.columns = {name: ring.with_room(self.capacity) for name, ring in state["columns"].items()}
+        self.successor[: len(self)], self.open[:] = state["successor"], state["open"]
         if self.frames:
-            self.frames.heads = {int(slot): head for slot, head in state["heads"].items()}
+            self.frames.load(state["frames"])
 
     def _allocate(self, example: Columns) -> None:
         """The system commits these pages only as they are written."""

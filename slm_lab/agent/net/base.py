@@ -1,7 +1,7 @@
 """What every net has in common."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator
 from torch import Tensor, nn
@@ -21,6 +21,12 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 Widths = Annotated[list[Annotated[Count, Field(le=32_768)]], Field(max_length=100)]
 Init = Literal["orthogonal_", "xavier_uniform_", "xavier_normal_", "kaiming_uniform_", "kaiming_normal_"]
+
+# The keys that say how a net is started and trained, and not what it computes.
+TRAINING_KEYS = (
+    *("init_fn", "actor_init_std", "critic_init_std", "log_std_init", "optim_spec", "lr_scheduler_spec", "loss_spec"),
+    *("clip_grad_val", "update_type", "update_frequency", "polyak_coef", "gpu", "precision"),
+)
 
 
 class NetSettings(ScheduledSettings):
@@ -72,6 +78,10 @@ class NetSettings(ScheduledSettings):
     def activation(self) -> nn.Module:
         return ACTIVATIONS[self.hid_layers_activation]()
 
+    def for_task(self, index: int, count: int) -> Self:
+        """The settings for one of an agent's tasks."""
+        return self
+
     def multiplications(self) -> int:
         """Roughly how many one row takes, leaving out the first and last layers."""
         return 0
@@ -108,6 +118,10 @@ class Net(nn.Module):
             return state.view(-1, frames, width), None
         return state[:, :-appended].unflatten(1, (frames, width)), state[:, -appended:]
 
+    def shareable(self) -> nn.Module:
+        """The layers that an agent's tasks share, where their shapes agree."""
+        return self
+
     def head(self, outputs: int, gain: float = 1.0) -> nn.Module:
         """A last layer for these features."""
         return self.initialized(nn.Linear(self.width, outputs), gain)
@@ -129,6 +143,7 @@ NETS = Registry(
         "ConvNet": "slm_lab.agent.net.conv:ConvNet",
         "DuelingConvNet": "slm_lab.agent.net.conv:DuelingConvNet",
         "DuelingMLPNet": "slm_lab.agent.net.mlp:DuelingMLPNet",
+        "HydraMLPNet": "slm_lab.agent.net.hydra:HydraMLPNet",
         "MLPNet": "slm_lab.agent.net.mlp:MLPNet",
         "RecurrentNet": "slm_lab.agent.net.recurrent:RecurrentNet",
     },

@@ -10,6 +10,7 @@ from slm_lab.agent.net.base import Net
 from slm_lab.agent.net.mlp import MLPNet
 from slm_lab.compute.step import Batch
 from slm_lab.space.actions import ActionCodec
+from slm_lab.space.observations import StateCodec
 
 
 class PolicyNet(nn.Module):
@@ -37,6 +38,25 @@ class ValueNet(nn.Module):
 
     def forward(self, batch: Batch, features: Tensor | None = None) -> Tensor:
         return self.head(self.net(batch) if features is None else features).squeeze(1)
+
+
+class Centralized(Net):
+    """A net that reads the global state too, after the body's own."""
+
+    def __init__(self, net: Net, states: StateCodec) -> None:
+        super().__init__(net.settings, states)
+        self.net, self.width = net, net.width
+        self.carry_size, self.carry_key = net.carry_size, net.carry_key
+
+    def forward(self, batch: Batch) -> Tensor:
+        own = batch | {"state": torch.cat([batch["state"], batch["global_state"]], 1)}
+        features = self.net(own)
+        if self.carry_size:
+            batch[f"next_{self.carry_key}"] = own[f"next_{self.carry_key}"]
+        return features
+
+    def shareable(self) -> nn.Module:
+        return self.net.shareable()
 
 
 class QNet(nn.Module):

@@ -72,10 +72,10 @@ class BatchRenorm(nn.Module):
         return (normal * self.scale + self.shift).movedim(-1, 1).to(input.dtype)
 
 
-def dense_stack(net: Any, inputs: int, widths: list[int]) -> tuple[nn.Sequential, int]:
+def dense_stack(net: Any, inputs: int, widths: list[int], normalize_input: bool = True) -> tuple[nn.Sequential, int]:
     """Hidden layers as the net's settings describe them, and the width of their output."""
     settings = net.settings
-    layers = nn.Sequential(*[BatchRenorm(inputs)] if settings.batch_norm else [])
+    layers = nn.Sequential(*[BatchRenorm(inputs)] if settings.batch_norm and normalize_input else [])
     for outputs in widths:
         layers.append(net.initialized(Dense(inputs, outputs, settings.precision == "bfloat16")))
         layers.extend([nn.LayerNorm(outputs)] if settings.layer_norm else [])

@@ -43,10 +43,12 @@ class Serving(gymnasium.vector.VectorWrapper):
     def __init__(self, env: VectorEnv, fire: int) -> None:
         super().__init__(env)
         self._fire = fire
+        self._lives, self._lost = np.zeros(self.num_envs, int), np.zeros(self.num_envs, bool)
 
     def reset(self, **options: Any) -> Any:
         observations, info = self.env.reset(**options)
-        self._lives, self._lost = info["lives"], np.zeros(self.num_envs, bool)
+        fresh = (options.get("options") or {}).get("reset_mask", True)
+        self._lives, self._lost = np.where(fresh, info["lives"], self._lives), np.where(fresh, False, self._lost)
         return observations, info
 
     def step(self, actions: np.ndarray) -> Any:

@@ -1,15 +1,18 @@
 """Stepping single environments, one after another."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from slm_lab.env.gymnasium.atari import is_atari
 from slm_lab.env.gymnasium.factory import Factory
-from slm_lab.env.gymnasium.info import InfoReader
+from slm_lab.env.info import InfoReader
+from slm_lab.env.tape import ANCHOR_STEPS, ATARI_ANCHOR_STEPS, Tape, differing_attributes, plain_attributes
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
-from slm_lab.space.rows import ORDINARY, Allocator, Extras, Rows
+from slm_lab.space.rows import ORDINARY, Allocator, Rows
 from slm_lab.space.seeds import GlobalGenerators, derive_seed
 from slm_lab.spec.errors import RunError
 
@@ -27,18 +30,18 @@ class Blueprint:
     seed: int
 
     @property
-    def extras(self) -> Extras:
-        return {"mask": ((sum(self.actions.branches),), np.bool_)} if self.info.masked else {}
+    def anchor_steps(self) -> int:
+        return ATARI_ANCHOR_STEPS if is_atari(self.factory.source) else ANCHOR_STEPS
 
     def allocate(self, zeros: Allocator = np.zeros) -> Rows:
-        return Rows.allocate(self.count, self.states, self.actions, self.extras, len(self.info.keys), zeros)
+        return Rows.allocate(self.count, self.states, self.actions, self.info.extras, len(self.info.keys), zeros)
+
+    def stepper(self, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> "Copies":
+        return Copies(self, rows, start, stop, render_mode)
 
 
 class Copies:
-    """Steps the copies in rows `start` to `stop`. A copy is reset on the tick that ends its episode.
-
-    An exception gets a `row` attribute that tells where it happened.
-    """
+    """Steps the copies in rows `start` to `stop`. A copy is reset on the tick that ends its episode."""
 
     def __init__(self, plan: Blueprint, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> None:
         self.plan, self.rows, self._start = plan, rows[start:stop], start
@@ -49,16 +52,19 @@ class Copies:
         self._playing = list(enumerate(self.envs))
         self._flagged = False  # whether end flags from the last tick are still up
         self._unchecked = True  # what the first `step` returns is checked
+        self._tape, self._seed, self._anchor_steps = Tape(self.rows.action, self.rows.reward), 0, plan.anchor_steps
 
     def reset(self, seed: int) -> None:
+        self._seed = seed
+        self._tape.rewind()
         self._playing = list(enumerate(self.envs))
         self.rows.flags[:] = ORDINARY
         self.rows.info[:] = np.nan
         for row in range(len(self.envs)):
             try:
-                self._begin(row, derive_seed(seed, self._start + row))
+                self._begin(row, anchor=0)
             except Exception as error:
-                error.row = self._start + row  # type: ignore[attr-defined]
+                error.copy_index = self._start + row  # type: ignore[attr-defined]
                 raise
 
     def step(self) -> int:
@@ -87,9 +93,36 @@ class Copies:
                 if read_info:
                     plan.info.read(info, rows, row)
         except Exception as error:
-            error.row = self._start + row  # type: ignore[attr-defined]
+            error.copy_index = self._start + row  # type: ignore[attr-defined]
             raise
+        if not plan.one_episode:
+            self._tape.record()
         return len(playing)
+
+    def tracks(self) -> list[dict[str, Any]]:
+        return [
+            track | {"seen": zlib.crc32(state.tobytes()), "attributes": plain_attributes(env)}
+            for track, state, env in zip(self._tape.tracks(), self.rows.state, self.envs, strict=True)
+        ]
+
+    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str] | None:
+        tracks = tracks[self._start : self._start + len(self.envs)]
+        if not self._tape.load(tracks):
+            return None
+        self._seed, self._flagged, differing = seed, True, []
+        for row, (env, track) in enumerate(zip(self.envs, tracks, strict=True)):
+            observation, _ = self._reset(row, track["anchor"])
+            for action, paid in zip(self.plan.actions.decode_rows(track["actions"]), track["rewards"], strict=True):
+                observation, reward, terminated, truncated, _ = env.step(action)
+                if reward != paid:
+                    return None
+                if terminated or truncated:
+                    observation, _ = env.reset()
+            self.plan.states.write(self.rows.state, row, observation)
+            if zlib.crc32(self.rows.state[row].tobytes()) != track["seen"]:
+                return None
+            differing += differing_attributes(env, track["attributes"])
+        return differing
 
     def render(self) -> Any:
         return self.envs[0].render()
@@ -104,17 +137,21 @@ class Copies:
         self.plan.states.check(result[0])
         self.plan.info.check_step(result[4])
 
-    def _begin(self, row: int, seed: int | None = None) -> None:
+    def _reset(self, row: int, anchor: int | None) -> tuple[Any, dict[str, Any]]:
         env = self.envs[row]
-        if seed is not None:  # an environment may draw from its own spaces, which `reset` does not seed
-            spaces = {
-                id(space): space
-                for layer in (env.unwrapped, env)
-                for space in (layer.observation_space, layer.action_space)
-            }
-            for index, space in enumerate(spaces.values()):
-                space.seed(derive_seed(seed, "space", index))
-        observation, info = env.reset(seed=seed)
+        if anchor is None:
+            return env.reset()
+        self._tape.anchors[row], seed = anchor, derive_seed(self._seed, self._start + row, anchor)
+        # An environment may draw from its own spaces, which `reset` does not seed.
+        spaces = {
+            id(own): own for layer in (env.unwrapped, env) for own in (layer.observation_space, layer.action_space)
+        }
+        for index, space in enumerate(spaces.values()):
+            space.seed(derive_seed(seed, "space", index))
+        return env.reset(seed=seed)
+
+    def _begin(self, row: int, anchor: int | None) -> None:
+        observation, info = self._reset(row, anchor)
         self.plan.states.write(self.rows.state, row, observation)
         if self.plan.info.needed:
             self.plan.info.read(info, self.rows, row)
@@ -129,4 +166,5 @@ class Copies:
             rows.due[row] = False
             self._playing = [entry for entry in self._playing if entry[0] != row]
         else:
-            self._begin(row)
+            tick = self._tape.ticks + 1
+            self._begin(row, tick if tick - self._tape.anchors[row] >= self._anchor_steps else None)

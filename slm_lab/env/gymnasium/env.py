@@ -1,96 +1,57 @@
 """A Gymnasium environment in the AEB space: each body has its own copies."""
 
-import logging
-import os
-import time
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.vector.utils import iterate
 
-from slm_lab.env.base import Env, Purpose
+from slm_lab.env.base import Purpose
 from slm_lab.env.gymnasium.copies import Blueprint, Copies
 from slm_lab.env.gymnasium.factory import Factory
-from slm_lab.env.gymnasium.info import InfoReader
-from slm_lab.env.gymnasium.pool import Pool
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
-from slm_lab.env.gymnasium.vector import Vector, row_info
+from slm_lab.env.gymnasium.vector import CartPoleVector, ReplayedVector, Vector, row_info
+from slm_lab.env.info import InfoReader
+from slm_lab.env.pool import Pool, count_processes
+from slm_lab.env.stepped import SteppedEnv
 from slm_lab.space.actions import ActionCodec
-from slm_lab.space.aeb_space import StepSpace
 from slm_lab.space.group import Group
-from slm_lab.space.layout import AEB
 from slm_lab.space.observations import StateCodec
-from slm_lab.space.seeds import GlobalGenerators
-from slm_lab.space.volume import DataSpace
+from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import RunError, SpecError, under
 
-log = logging.getLogger(__name__)
-
-MAX_COPIES = 100_000
-# Vector entry points whose whole state is known, with the number of copies from which they are the faster way.
-_TRUSTED_VECTORS = {"gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv": 8}
-# Workers pay when a tick outweighs a round trip to them, and the run outweighs their start.
-_WORKER_TICK_SECONDS, _WORKER_RUN_SECONDS = 250e-6, 3.0
+# Its whole state is known, and from this many copies on it is the faster way.
+_CARTPOLE_VECTOR, _CARTPOLE_COPIES = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv", 8
 
 
-class GymnasiumEnv(Env):
+class GymnasiumEnv(SteppedEnv):
     Settings = GymnasiumSettings
 
-    def __init__(self, settings: GymnasiumSettings, e: int, bodies: Sequence[AEB], purpose: Purpose) -> None:
-        super().__init__(settings, e, bodies, purpose)
-        count = len(bodies) * purpose.copies
-        if count > MAX_COPIES:
-            raise SpecError(f"gives {count:,} copies in all, over the limit of {MAX_COPIES:,}", "num_envs")
+    def __init__(self, settings: GymnasiumSettings, e: int, seating: Seating, purpose: Purpose) -> None:
+        super().__init__(settings, e, seating, purpose)
+        if purpose.centralized:
+            raise SpecError("a centralised critic needs the state() of a PettingZoo environment. Use PPO.", "kind")
+        self.clock.copies = count = sum(seating.bodies().values()) * purpose.copies
+        self._check_count(count)
         factory = Factory(settings)
-        self._render_mode: str | None = None
-        self._stepper: Copies | Pool | Vector
         self._stepper = (self._as_vector if self._suits_vector(factory, count) else self._as_copies)(factory, count)
-        self.groups, start = [], 0
-        for a, own in groupby(bodies, key=lambda aeb: aeb[0]):
-            slots = [b for _, _, b in own]
-            rows = self._stepper.rows[start : start + len(slots) * purpose.copies]
-            spaces = self._plan.states, self._plan.actions
-            self.groups.append(
-                Group(a, e, slots, rows, *spaces, settings.name, self.clock, settings.info_keys, settings.frames)
+        start, spaces = 0, (self._plan.states, self._plan.actions)
+        for a, bodies in seating.bodies().items():
+            rows = self._stepper.rows[start : start + bodies * purpose.copies]
+            self.add_group(
+                Group(
+                    a, e, range(bodies), rows, *spaces, settings.name, self.clock, settings.info_keys, settings.frames
+                )
             )
             start += len(rows)
 
-    def space_reset(self, seed: int) -> DataSpace:
-        try:
-            self._stepper.reset(seed)
-        except Exception as error:
-            self._fail(error)
-        return self.step_e.state
-
-    def space_step(self, action_e: DataSpace) -> StepSpace:
-        try:
-            self.clock.frame += self._stepper.step()
-        except Exception as error:
-            self._fail(error)
-        return self.step_e
-
-    def render(self) -> np.ndarray | None:
-        return self._stepper.render() if self._render_mode and isinstance(self._stepper, Copies) else None
-
-    def close(self) -> None:
-        self._stepper.close()
-
-    def _fail(self, error: Exception) -> NoReturn:
-        """Say where it happened. An error in the environment's own code keeps its traceback."""
-        place, row = f"environment {self.e} ({self.settings.name}), frame {self.clock.frame}", getattr(error, "row", -1)
+    def _locate(self, copy: int) -> str:
         for group in self.groups:
-            if 0 <= row < len(group.rows):
-                place = group.locate(row)
-            row -= len(group.rows)
-        if isinstance(error, RunError):
-            raise RunError(f"{place}: {error}") from None
-        error.add_note(f"This happened in {place}.")
-        raise error
+            if copy < len(group.rows):
+                break
+            copy -= len(group.rows)
+        return group.locate(copy)
 
     def _suits_vector(self, factory: Factory, count: int) -> bool:
         stepping = self.settings.stepping
@@ -105,7 +66,7 @@ class GymnasiumEnv(Env):
         if stepping != "auto" or factory.wrappers or self.purpose.render_mode:
             return False
         return bool(factory.atari) or (
-            not factory.kwargs and count >= _TRUSTED_VECTORS.get(str(factory.vector_entry), np.inf)
+            factory.vector_entry == _CARTPOLE_VECTOR and not factory.kwargs and count >= _CARTPOLE_COPIES
         )
 
     def _as_vector(self, factory: Factory, count: int) -> Vector:
@@ -114,24 +75,21 @@ class GymnasiumEnv(Env):
         first = next(iterate(env.observation_space, observations)), row_info(info, 0)
         self._draw_up(factory, count, env.single_observation_space, env.single_action_space, first)
         self.stepping = "through its vector entry point"
-        return Vector(self._plan, self._plan.allocate(), env)
+        kind = CartPoleVector if factory.vector_entry == _CARTPOLE_VECTOR else ReplayedVector
+        return kind(self._plan, self._plan.allocate(), env)
 
     def _as_copies(self, factory: Factory, count: int) -> Copies | Pool:
-        stepping, wanted = self.settings.stepping, self.purpose.render_mode
-        processes = min(count, max(self.purpose.processes, 2 if stepping == "workers" else 1))
-        if wanted or stepping == "process" or os.name != "posix":
-            processes = 1
+        stepping = self.settings.stepping
+        processes = count_processes(stepping, self.purpose.processes, count, bool(self.purpose.render_mode))
         with closing(factory()) as probe:
             self._draw_up(factory, count, probe.observation_space, probe.action_space, probe.reset(seed=0))
-            self._render_mode = wanted if wanted in probe.metadata.get("render_modes", ()) else None
+            self._choose_render_mode(probe.metadata)
             if stepping == "auto" and processes > 1 and not self._suits_workers(probe, count):
                 processes = 1
-        if wanted and not self._render_mode:
-            log.warning("%s has no render mode %r, so there is nothing to show.", factory.name, wanted)
         self.stepping = "in this process" if processes == 1 else f"in {processes} processes"
         if processes > 1:
             return Pool(self._plan, processes)
-        return Copies(self._plan, self._plan.allocate(), 0, count, self._render_mode)
+        return self._plan.stepper(self._plan.allocate(), 0, count, self._render_mode)
 
     def _draw_up(self, factory: Factory, count: int, observations: Any, actions: Any, first: Any) -> None:
         """Plan the rows, from the spaces and from what one copy's first `reset` returned."""
@@ -150,23 +108,12 @@ class GymnasiumEnv(Env):
                 raise SpecError(f"after a reset, {error}") from None
 
     def _suits_workers(self, probe: gymnasium.Env, count: int) -> bool:
-        """Time a spare copy. The answer changes only the speed: workers give the same results."""
         if self._plan.info.masked:
             return False  # only legal actions may be tried, and such games are quick
-        generators = GlobalGenerators()
-        before = generators.get_state()
-        probe.reset(seed=0)
         probe.action_space.seed(0)
-        times: list[float] = []
-        while len(times) < 20 and sum(times) < 0.1:
-            action, started = probe.action_space.sample(), time.perf_counter()
-            ended = any(probe.step(action)[2:-1])
-            times.append(time.perf_counter() - started)
-            if ended:
-                break
-        if not generators.is_at(before):
-            generators.set_state(before)
-            return False  # its results would depend on which process steps which copy
-        step = float(np.median(times))
-        frames = count * (self.settings.step_limit() or 1000) * 10 if self.purpose.evaluation else self.clock.max_frame
-        return step * count > _WORKER_TICK_SECONDS and step * frames > _WORKER_RUN_SECONDS
+        actions = iter([probe.action_space.sample() for _ in range(20)])
+        return self._worth_workers(
+            lambda: probe.reset(seed=0),
+            lambda: any(probe.step(next(actions))[2:-1]),
+            count,
+        )

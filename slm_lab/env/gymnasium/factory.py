@@ -11,10 +11,11 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from slm_lab.env.arguments import check_arguments, is_gymnasiums
 from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
-from slm_lab.spec.errors import Key, SpecError, show, suggest, under
+from slm_lab.spec.errors import Key, SpecError, under
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 # `gymnasium.make` takes these itself.
@@ -53,7 +54,7 @@ class Factory:
             if not (isinstance(self.source, EnvSpec) and key in _FOR_MAKE)
         }
         with under("kwargs"):
-            _check_arguments(
+            check_arguments(
                 self.name, constructor, registered | own | ({"num_envs": 1} if self._entry is self.vector_entry else {})
             )
         self.wrappers = []
@@ -61,7 +62,7 @@ class Factory:
             with under("wrappers", index):
                 found = wrapper.find()
                 self.wrappers.append((found, _as_annotated(found, wrapper.kwargs)))
-                _check_arguments(wrapper.name, *self.wrappers[-1], positional=1)
+                check_arguments(wrapper.name, *self.wrappers[-1], positional=1)
 
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
         kwargs: Any = copy.deepcopy(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
@@ -75,6 +76,8 @@ class Factory:
                 env = gymnasium.make(self.source, **({"disable_env_checker": True} | kwargs | unlimited))
         else:
             env = self.source(**kwargs)
+        if type(env).__module__.startswith("pettingzoo") or hasattr(env, "possible_agents"):
+            raise SpecError(f'{self.name} is a PettingZoo environment. Add "kind": "pettingzoo".', "name")
         if not isinstance(env, gymnasium.Env):
             raise SpecError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env", "name")
         for key in ("observation_space", "action_space"):
@@ -94,7 +97,7 @@ class Factory:
         if isinstance(self.source, EnvSpec):
             return gymnasium.make_vec(self.source, count, "vector_entry_point", **kwargs)
         with under("max_t"):
-            _check_arguments(self.name, self.source, kwargs | {"num_envs": count})
+            check_arguments(self.name, self.source, kwargs | {"num_envs": count})
         return self.source(num_envs=count, **kwargs)
 
     @contextmanager
@@ -107,13 +110,9 @@ class Factory:
                     raise SpecError(f'{self.name} needs an extra: pip install ".[{extra}]"', "name") from None
             raise SpecError(f"{self.name} needs more packages: {error}", "name") from None
         except ImportError as error:
-            if not _is_gymnasiums(self._entry):
+            if not is_gymnasiums(self._entry):
                 raise
             raise SpecError(f"Gymnasium cannot build {self.name}: {error}", "name") from None
-
-
-def _is_gymnasiums(code: Any) -> bool:
-    return str(getattr(code, "__module__", code)).startswith("gymnasium.")
 
 
 @contextmanager
@@ -122,7 +121,7 @@ def _blaming(code: Any, name: str, *path: Key) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, LookupError, AssertionError) as error:
-        if isinstance(error, SpecError) or not _is_gymnasiums(code):
+        if isinstance(error, SpecError) or not is_gymnasiums(code):
             raise
         raise SpecError(f"{name} cannot be built like this ({type(error).__name__}: {error})", *path) from None
 
@@ -135,22 +134,3 @@ def _as_annotated(function: Callable[..., Any], given: Mapping[str, Any]) -> dic
         if "ndarray" in wanted or "tuple" in wanted:
             converted[key] = np.array(value, np.float32) if "ndarray" in wanted else tuple(value)
     return converted
-
-
-def _check_arguments(name: str, function: Callable[..., Any], given: Mapping[str, Any], positional: int = 0) -> None:
-    parameters = list(inspect.signature(function).parameters.values())[positional:]
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if takes_any and isinstance(function, type) and _is_gymnasiums(function):
-        # Gymnasium's own classes pass further arguments up to their base class, and no further.
-        named = {**inspect.signature(function.__mro__[1]).parameters, **named}
-        named, takes_any = (
-            {key: p.replace(default=None) for key, p in named.items() if p.kind is not p.VAR_KEYWORD},
-            False,
-        )
-    for key in given:
-        if key not in named and not takes_any:
-            raise SpecError(f"{name} takes no argument {show(key)}. {suggest(key, named)}", key)
-    for key, parameter in named.items():
-        if key not in given and parameter.default is parameter.empty:
-            raise SpecError(f"{name} needs this argument", key)

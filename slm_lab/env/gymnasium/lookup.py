@@ -28,6 +28,8 @@ def find_env(name: str) -> EnvSpec | Callable[..., Any]:
         raise SpecError(f'{key} needs an extra: pip install ".[atari]"')
     if key in gymnasium.registry and not _is_tombstone(gymnasium.registry[key]):
         return gymnasium.registry[key]
+    if key.split("/")[0] in ("mpe", "classic", "butterfly", "sisl", "atari"):
+        raise SpecError(f'{key} looks like a PettingZoo id. Add "kind": "pettingzoo".')
     if successor := _successor(key):
         fix = f"--set env.name={name.removesuffix(key)}{successor}"
         raise SpecError(f"Gymnasium no longer has {show(key)}, or never had. Use {fix}")

@@ -1,15 +1,19 @@
 """Stepping copies through an environment's own vector entry point, in any of Gymnasium's autoreset modes."""
 
+import zlib
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from slm_lab.env.gymnasium.copies import Blueprint
+from slm_lab.env.tape import MAX_STEPS, Tape
 from slm_lab.space.rows import ORDINARY, Rows
+from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import SpecError
 
 _ALL = slice(None)
+_TAPE_BYTES = 2**26
 
 
 def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
@@ -83,3 +87,70 @@ class Vector:
     def _read_final(self, rows: np.ndarray, info: dict[str, Any]) -> None:
         for row in rows if self.plan.info.needed else ():
             self.plan.info.read_final(row_info(info, row), self.rows, row)
+
+
+class CartPoleVector(Vector):
+    """Its rows share one generator, so no replay would do. These attributes are all of its state."""
+
+    _STATE = ("state", "steps", "prev_done")
+
+    def tracks(self) -> list[dict[str, Any]]:
+        env = self.env.unwrapped
+        return [{name: getattr(env, name) for name in self._STATE} | {"rng": env.np_random, "due": self.rows.due}]
+
+    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str]:
+        self.reset(seed)
+        for name in self._STATE:
+            setattr(self.env.unwrapped, name, tracks[0][name].copy())
+        self.env.unwrapped.np_random.bit_generator.state = tracks[0]["rng"]
+        self._resetting = int(np.count_nonzero(~tracks[0]["due"]))
+        return []
+
+
+class ReplayedVector(Vector):
+    """Comes back by replay. ale-py's can reset single rows with a seed, and any other has one anchor: its start."""
+
+    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv) -> None:
+        super().__init__(plan, rows, env)
+        self._anchoring, self._seed = bool(plan.factory.atari) and not plan.one_episode, 0
+        limit = MAX_STEPS if self._anchoring else _TAPE_BYTES // (rows.action.nbytes + rows.reward.nbytes)
+        self._tape = Tape(rows.action, rows.reward, 0 if plan.one_episode else limit)
+
+    def reset(self, seed: int) -> None:
+        self._seed = seed
+        self._tape.rewind()
+        super().reset(seed)
+
+    def step(self) -> int:
+        frames, rows, tape = super().step(), self.rows, self._tape
+        tape.record()
+        if self._anchoring and np.count_nonzero(ended := rows.terminated | rows.truncated):
+            self._anchor(ended & (tape.ticks - tape.anchors >= self.plan.anchor_steps), tape.ticks)
+        return frames
+
+    def tracks(self) -> list[dict[str, Any]]:
+        states = zip(self._tape.tracks(), self.rows.state, strict=True)
+        return [track | {"seen": zlib.crc32(state.tobytes())} for track, state in states]
+
+    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str] | None:
+        self.reset(seed)
+        if not (recorded := self._tape.load(tracks)):
+            return None
+        anchors, first = self._tape.anchors.copy(), int(self._tape.anchors.min())
+        if first:
+            self._anchor(anchors == first, first)
+        for tick, (actions, rewards) in enumerate(zip(*recorded, strict=True), start=first):
+            self.rows.action[...] = actions  # a row whose anchor is still to come plays something meaningless
+            Vector.step(self)
+            if (self.rows.reward != rewards)[anchors <= tick].any():
+                return None
+            self._anchor(anchors == tick + 1, tick + 1)
+        seen = [zlib.crc32(state.tobytes()) for state in self.rows.state]
+        return [] if seen == [track["seen"] for track in tracks] else None
+
+    def _anchor(self, chosen: np.ndarray, tick: int) -> None:
+        rows = np.flatnonzero(chosen)
+        if len(rows):
+            seeds: Any = np.array([derive_seed(self._seed, row, tick) for row in rows.tolist()])
+            observations, _ = self.env.reset(seed=seeds, options={"reset_mask": chosen})
+            self.rows.state[rows], self._tape.anchors[rows] = observations[rows], tick

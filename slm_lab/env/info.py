@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.leaves import choices, leaves
-from slm_lab.space.rows import Rows
+from slm_lab.space.rows import Extras, Rows
 from slm_lab.spec.errors import RunError
 
 
@@ -41,6 +41,7 @@ class InfoReader:
     def __init__(self, keys: Sequence[str], actions: ActionCodec, masked: bool, lives: bool) -> None:
         self.keys, self.masked, self.lives = list(keys), masked, lives
         self.needed = masked or lives or bool(keys)
+        self.extras: Extras = {"mask": ((sum(actions.branches),), np.bool_)} if masked else {}
         self._discrete = bool(actions.branches)
         self._space, self._starts = actions.space, np.cumsum([0, *actions.branches[:-1]])
 

@@ -1,0 +1,277 @@
+"""An agent whose bodies each have their own weights, optimiser state and experience."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slm_lab.agent.actor import Actor
+from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.agent.algorithm.random import draw_actions
+from slm_lab.agent.composite.base import Composite, Training, rounds
+from slm_lab.agent.composite.inbox import Inbox
+from slm_lab.agent.context import Context
+from slm_lab.agent.schedules import Hyper
+from slm_lab.compute.recording import UntraceableError
+from slm_lab.compute.stacked import StackedStep
+from slm_lab.compute.step import Columns
+from slm_lab.space.group import Group
+from slm_lab.space.seeds import derive_seed, seeded_globals
+from slm_lab.space.volume import DataSpace
+from slm_lab.spec.errors import RunError
+
+log = logging.getLogger(__name__)
+
+# Bodies in one update. Compiled code gains little from more, as their activations fall out of the processor's cache.
+_COMPILED_WIDTH, _EAGER_WIDTH = 16, 64
+
+
+@dataclass
+class _Cohort:
+    """The learners of one group's bodies."""
+
+    group: Group
+    members: list[Learner]
+    inbox: Inbox
+    lives: np.ndarray  # whose weights each body has
+
+    saved = ("inbox", "lives")
+
+
+class _StackedActor(Actor):
+    """Acts for a group in one step, each body with its own weights. Those in `stale` are copied in first."""
+
+    def __init__(self, members: Sequence[Learner], group: Group, greedy: bool, hyper: Hyper) -> None:
+        self.members, self.stale = list(members), set(range(len(members)))
+        super().__init__(members[0], group, greedy)
+        self._scheduled = [
+            (self._stacked.state[f"hyper.{name}"], value.numpy())
+            for name, value in hyper.named_buffers()
+            if f"hyper.{name}" in self._stacked.state
+        ]
+
+    def _build(self, name: str, example: Columns, compiler: Any) -> Columns:
+        one_body = {key: column[: self._group.copies] for key, column in example.items()}
+        self._stacked = StackedStep(name, self._learner, self._decide, one_body, len(self.members), compiler)
+        inputs, self._results = (
+            {key: array.reshape(len(self._group.rows), *array.shape[2:]) for key, array in arrays.items()}
+            for arrays in (self._stacked.inputs, self._stacked.results)
+        )
+        self._run = self._run_stacked
+        return example | inputs
+
+    def _run_stacked(self, percept: Columns) -> Columns:
+        while self.stale:
+            index = self.stale.pop()
+            self._stacked.load(index, self.members[index].arrays)
+        for stacked, value in self._scheduled:
+            stacked[...] = value
+        for name in self._stacked.inputs.keys() & percept.keys():
+            self._inputs[name][...] = percept[name]
+        self._stacked.run()
+        return self._results
+
+
+class Population(Composite):
+    """Each body has a learner, which learns as a lone one would. Their `act`s and `update`s run as one step.
+
+    Where a body's occupants change, each new life starts with a new learner.
+    """
+
+    def __init__(self, kind: type[Learner], context: Context) -> None:
+        super().__init__(kind, context)
+        self.hyper = Hyper(context.agent.algorithm)
+        self._advance_hyper = self.hyper.advance
+        self._cohorts: dict[Group, _Cohort] = {}
+        self._seats: dict[tuple[int, int], tuple[_Cohort, int]] = {}  # by (e, b)
+        self._actors: dict[Group, _StackedActor] = {}
+        self._places: dict[Learner, list[tuple[_StackedActor, int]]] = {}  # where each member's weights are copied
+        self._steps: dict[Any, StackedStep | None] = {}
+        self._start: Columns = {}  # the weights that each new life starts from, if any are given
+        self._retired_updates = 0
+        for group in context.groups:
+            self._add_cohort(group)
+
+    @property
+    def updates(self) -> int:
+        return super().updates + self._retired_updates
+
+    def learner_of(self, group: Group, index: int = 0) -> tuple[str, Learner]:
+        """A body that only an evaluation has borrows the weights of one with the same spaces."""
+        cohort, place = self._seats.get((group.e, group.slots[index]), (None, 0))
+        task = self.context.task_of(group)
+        if cohort is None or (cohort.group is not group and self.context.task_of(cohort.group) != task):
+            like = [own for own in self._cohorts.values() if self.context.task_of(own.group) == task]
+            if not like:
+                raise self.context.unforeseen(group)
+            cohort, place = like[0], index % len(like[0].members)
+        return _label(cohort.group, place), cohort.members[place]
+
+    def add_group(self, group: Group) -> None:
+        self.context.groups.append(group)
+        self._add_cohort(group)
+
+    def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
+        for group in state_a.groups:
+            if not group.active:
+                continue
+            cohort = self._cohorts.get(group)
+            if cohort and group.has_lives and not greedy:
+                self._begin_lives(cohort)
+            if cohort and not greedy and cohort.members[0].acts_randomly(self.context.frame):
+                draw_actions(group, rng)
+            else:
+                (self._actors.get(group) or self._new_actor(group, greedy)).act(rng)
+
+    def space_update(self, body_a: DataSpace, frame: int) -> None:
+        self._advance_hyper(frame)
+        for cohort in self._cohorts.values():
+            group, inbox = cohort.group, cohort.inbox
+            if (transitions := group.transitions) is None:
+                continue
+            body, copy = np.divmod(transitions["row"] - group.first_row, group.copies)
+            inbox.add(transitions | {"row": copy}, body)
+            looking = inbox.impatient()
+            if cohort.members[0].memory.whole_episodes:
+                looking[body[transitions["terminated"] | transitions["truncated"]]] = True
+            if np.count_nonzero(looking):
+                self._learn(cohort, looking.nonzero()[0].tolist(), frame)
+
+    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
+        reports = []
+        for group in groups:
+            own = [member.report() | self.hyper.scheduled for member in self._cohorts[group].members]
+            names = dict.fromkeys(name for report in own for name in report)
+            reports.append({name: np.array([report.get(name, np.nan) for report in own]) for name in names})
+        return reports
+
+    def updates_of(self, group: Group) -> Any:
+        return np.array([member.updates for member in self._cohorts[group].members])
+
+    def abandon(self, group: Group) -> None:
+        cohort = self._cohorts[group]
+        for index, member in enumerate(cohort.members):
+            if cohort.inbox.count[index]:
+                member.take(group.e, cohort.inbox.take(index))
+            member.abandon(group)
+        cohort.inbox.patience[:] = 1
+
+    def load_weights(self, weights: Columns) -> None:
+        super().load_weights(weights)
+        self._start = weights if weights.keys() == next(iter(self.members.values())).weights().keys() else {}
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"cohorts": list(self._cohorts.values()), "retired_updates": self._retired_updates}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        self._retired_updates = state["retired_updates"]
+        self.hyper.advance(self.context.frame)
+
+    def _add_cohort(self, group: Group) -> None:
+        bodies = len(group.slots)
+        cohort = self._cohorts[group] = _Cohort(group, [], Inbox(bodies, group.copies), np.full(bodies, -1))
+        cohort.members += [self._new_member(group, index, -1) for index in range(bodies)]
+        self._seats |= {(group.e, b): (cohort, index) for index, b in enumerate(group.slots)}
+
+    def _new_member(self, group: Group, index: int, life: int) -> Learner:
+        context, name = self.context, (group.e, group.slots[index], life + 1)
+        own = replace(context, agent=context.agent.for_task(0, 0), groups=[group], body=index, label=name)
+        with seeded_globals(derive_seed(context.seed, "weights", group.a, *name)):
+            member = self.enlist(_label(group, index), own)
+        if self._start:
+            member.load_weights(self._start)
+        return member
+
+    def _begin_lives(self, cohort: _Cohort) -> None:
+        lives = cohort.group.rows.life[:: cohort.group.copies]
+        for index in (lives != cohort.lives).nonzero()[0].tolist():
+            if cohort.lives[index] >= 0:  # a body's first occupant has the learner that was made with it
+                old, new = cohort.members[index], self._new_member(cohort.group, index, int(lives[index]))
+                self._retired_updates += old.updates
+                cohort.members[index], cohort.inbox.count[index], cohort.inbox.patience[index] = new, 0, 1
+                self._places[new] = self._places.pop(old, [])
+                for actor, place in self._places[new]:
+                    actor.members[place] = new
+                self._changed(new)
+            cohort.lives[index] = lives[index]
+
+    def _new_actor(self, group: Group, greedy: bool) -> _StackedActor:
+        members = [self.learner_of(group, index)[1] for index in range(len(group.slots))]
+        try:
+            actor = self._actors[group] = _StackedActor(members, group, greedy, self.hyper)
+        except UntraceableError as reason:
+            raise RunError(f"{self.kind.__name__}.act cannot serve bodies with their own weights: {reason}") from None
+        for place, member in enumerate(members):
+            self._places.setdefault(member, []).append((actor, place))
+        return actor
+
+    def _changed(self, member: Learner) -> None:
+        for actor, place in self._places.get(member, ()):
+            actor.stale.add(place)
+
+    def _learn(self, cohort: _Cohort, looking: list[int], frame: int) -> None:
+        """Hand these bodies their transitions, and train those that are then ready."""
+        group, inbox, ready = cohort.group, cohort.inbox, {}
+        for index in looking:
+            member = cohort.members[index]
+            member.take(group.e, inbox.take(index))
+            if member.advance(frame):
+                ready[index] = member
+        for trainings in rounds(list(ready.values())):
+            alike: dict[Any, list[Training]] = {}
+            for training in trainings:
+                update, columns = training.request
+                alike.setdefault((group, update.__name__, len(columns), len(columns.get("state", ()))), []).append(
+                    training
+                )
+            for key, same in alike.items():
+                self._update(key, same, len(cohort.members))
+        for index, member in ready.items():
+            group.loss[index], group.explore_var[index] = member.progress.loss, member.explore_var or 0.0
+            self._changed(member)
+        inbox.patience[looking] = [cohort.members[index].patience() for index in looking]
+
+    def _update(self, key: tuple[Any, ...], trainings: list[Training], bodies: int) -> None:
+        """Run requests of one shape, many at a time. A few that are left over run one by one."""
+        width = min(_COMPILED_WIDTH if self.context.compiler.enabled else _EAGER_WIDTH, bodies)
+        for start in range(0, len(trainings), width):
+            chunk = trainings[start : start + width]
+            if 4 * len(chunk) > width:
+                self._run(key, chunk, width)
+            else:
+                for training in chunk:
+                    self._run(key, [training], 1)
+
+    def _run(self, key: tuple[Any, ...], chunk: list[Training], width: int) -> None:
+        if (key, width) not in self._steps:
+            self._steps[key, width] = self._new_step(chunk[0], width)
+        step = self._steps[key, width]
+        if step is None:
+            for training in chunk:
+                training.answer(training.member.run_alone(*training.request))
+            return
+        for place, training in enumerate(chunk):
+            step.load(place, training.member.arrays)
+            columns = training.request[1]
+            for name, stacked in step.inputs.items():
+                stacked[place] = columns[name]
+        step.run()
+        for place, training in enumerate(chunk):
+            step.store(place, training.member.arrays)
+            training.answer({name: stacked[place].copy() for name, stacked in step.results.items()})
+
+    def _new_step(self, training: Training, width: int) -> StackedStep | None:
+        member, (update, columns) = training.member, training.request
+        name = f"{self.kind.__name__}.{update.__name__}"
+        try:
+            return StackedStep(name, member, member.prepared(update), columns, width, self.context.compiler)
+        except UntraceableError as reason:
+            log.warning("%s runs body by body, because %s.", name, reason)
+            return None
+
+
+def _label(group: Group, index: int) -> str:
+    return f"e{group.e}b{group.slots[index]}"

@@ -1,0 +1,67 @@
+"""An agent's `init_from`: starting from the weights of another run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from slm_lab.agent.net.base import TRAINING_KEYS
+from slm_lab.space.rows import Columns
+from slm_lab.spec.errors import SpecError, show
+from slm_lab.spec.settings import Settings, Whole, with_defaults
+from slm_lab.storage.saved_run import SavedRun
+
+
+class StartSettings(Settings):
+    """A run's folder alone, or an object that also picks within the run."""
+
+    run: str
+    """The run's folder."""
+    trial: Whole | None = None
+    """By default, the best."""
+    session: Whole | None = None
+    """By default, the best."""
+    agent: Whole | None = None
+    """By default the only one, or else the one with this agent's index."""
+    checkpoint: Literal["best", "last"] | None = None
+    """By default the best, or the last where the run has several agents."""
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        block = {"run": str(value)} if isinstance(value, str | Path) else value
+        latest = isinstance(block, Mapping) and block.get("run") == "latest"
+        return {**block, "run": str(SavedRun("latest").path)} if latest else block
+
+    def saved_agent(self, a: int) -> dict[str, Any]:
+        run = SavedRun(Path(self.run))
+        agents = run.policy(run.best_session(self.trial, self.session), self.checkpoint)["agents"]
+        index = self.agent if self.agent is not None else 0 if len(agents) == 1 else a
+        if index >= len(agents):
+            raise SpecError(f'{self.run} has no agent {index}. Write {{"run": {show(self.run)}, "agent": 0}}.')
+        return agents[index]
+
+    def fill(self, block: dict[str, Any], a: int) -> dict[str, Any]:
+        """An agent's block, with what it leaves out taken from the run."""
+        saved, algorithm = self.saved_agent(a)["settings"], block.get("algorithm", {})
+        if not isinstance(algorithm, Mapping):
+            return block
+        if algorithm.get("name", saved["algorithm"]["name"]) == saved["algorithm"]["name"]:
+            keys = ("net", "critic_net", "share_weights", *(() if "name" in algorithm else ("algorithm", "memory")))
+            return with_defaults({key: saved[key] for key in keys if saved[key] is not None}, block)
+        return with_defaults({"net": _architecture(saved["net"])} if saved["net"] else {}, block)
+
+    def weights(self, agent: Any, a: int) -> Columns:
+        """For an agent with these resolved settings, whose nets must compute what the run's did."""
+        saved = self.saved_agent(a)
+        for role in ("net", "critic_net"):
+            own = getattr(agent, role) or agent.net
+            theirs = _architecture(saved["settings"][role] or saved["settings"]["net"] or {})
+            for key, value in _architecture(own.model_dump(mode="json") if own else {}).items():
+                if theirs.get(key) != value:
+                    raise SpecError(
+                        f"{self.run} has {role}.{key} {show(theirs.get(key))}, but this agent {show(value)}"
+                    )
+        return saved["weights"]
+
+
+def _architecture(net: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in net.items() if key not in TRAINING_KEYS}

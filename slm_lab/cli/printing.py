@@ -1,0 +1,111 @@
+"""What each mode prints."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from slm_lab.experiment.progress import MAX_BODIES
+from slm_lab.experiment.resolve import learner_rows
+from slm_lab.experiment.session import Session
+
+
+def inspect(session: Session) -> dict[str, Any]:
+    """What a spec builds."""
+    spec = session.spec
+    groups = [
+        {
+            "bodies": [[group.a, group.e, b] for b in group.slots],
+            "seats": list(group.seats),
+            "open_seats": session.envs[group.e].open_seats,
+            "agent": spec.agent[group.a].name,
+            "env": group.env_name,
+            "copies": group.copies,
+            "stepping": session.envs[group.e].stepping,
+            "observation_space": " ".join(str(group.states.space).split()),
+            "action_space": " ".join(str(group.actions.space).split()),
+        }
+        for group in session.aeb_space.groups
+    ]
+    agents = [
+        {
+            "name": settings.name,
+            "parameters": agent.algorithm.count_parameters(),
+            "share_weights": settings.share_weights,
+            "frozen": settings.frozen,
+            "updates_per_frame": None
+            if settings.frozen
+            else settings.algorithm.updates_per_frame(learner_rows(spec, agent.groups), settings.episodic),
+        }
+        for settings, agent in zip(spec.agent, session.agents, strict=True)
+    ]
+    return {"name": spec.name, "groups": groups, "agents": agents, "spec": spec.to_json()}
+
+
+def describe(mode: str, result: dict[str, Any]) -> str:
+    if mode == "check":
+        return "\n".join(_built(result))
+    if mode == "report":
+        return f"Report: {result['report']}"
+    lines = _winner(result) if mode == "search" else [line for entry in result["sessions"] for line in _session(entry)]
+    lines += [f"Wrote {file}" for file in result.get("files", ())]
+    if mode in ("train", "dev", "search"):
+        report = Path(result["run"]) / "report.html"
+        lines += [f"Run folder: {result['run']}", *([f"Report: {report}"] if report.exists() else [])]
+    return "\n".join(lines)
+
+
+def _built(found: dict[str, Any]) -> list[str]:
+    lines = ["Resolved spec:", json.dumps({found["name"]: found["spec"]}, indent=2, ensure_ascii=False), ""]
+    for group in found["groups"]:
+        first, last = tuple(group["bodies"][0]), tuple(group["bodies"][-1])
+        lines.append(
+            f"{f'Body {first}' if first == last else f'Bodies {first} to {last}'}: {group['agent']} in {group['env']}"
+        )
+        seated = [f"{seat} {tuple(body)}" for seat, body in zip(group["seats"], group["bodies"], strict=False)]
+        more = [f"{len(seated) - MAX_BODIES} more"] * (len(seated) > MAX_BODIES) + ["any that come later"] * group[
+            "open_seats"
+        ]
+        if seated or more:
+            lines.append(f"  seats         {', '.join(seated[:MAX_BODIES] + more)}")
+        lines += [
+            f"  copies        {group['copies']} a body, stepped {group['stepping']}",
+            f"  observations  {group['observation_space']}",
+            f"  actions       {group['action_space']}",
+        ]
+    for a, agent in enumerate(found["agents"]):
+        rate = agent["updates_per_frame"]
+        updates = f"{rate:.4g} updates per frame" if rate else "no fixed number of updates per frame"
+        owners = "" if agent["share_weights"] else " over all its bodies"
+        size = f"{agent['parameters']:,} parameters{owners}"
+        lines.append(f"Agent {a}: {agent['name']}, {size}, {'frozen' if agent['frozen'] else updates}")
+    if search := found.get("search"):
+        lines.append(f"Search: {search['trials']:,} trials over {', '.join(search['parameters'])}")
+    return [*lines, f"{found['name']} is ready to train."]
+
+
+def _session(entry: dict[str, Any]) -> list[str]:
+    frames, seconds, bodies = entry["frames"], entry["train_seconds"], entry["bodies"]
+    about = f"{frames:,} frames in {seconds:.1f} s ({frames / max(seconds, 1e-4):,.0f} a second)"
+    if "checkpoint" in entry:
+        about = f"its {entry['checkpoint']} policy, from frame {entry['checkpoint_frame']:,}"
+    lines = [f"Session {entry['session']}, seed {entry['seed']}: {about}"]
+    for body in bodies[:MAX_BODIES]:
+        score = "it took no part in the evaluation"
+        if body["eval_return"] is not None:
+            score = f"return {body['eval_return']:.1f} over {body['episodes']} evaluation episodes"
+        lines.append(f"  Body {tuple(body['aeb'])}" + (f", {body['seat']}" if "seat" in body else "") + f": {score}")
+    return lines + [f"  and {len(bodies) - MAX_BODIES} more bodies"] * (len(bodies) > MAX_BODIES)
+
+
+def _winner(summary: dict[str, Any]) -> list[str]:
+    search, run = summary["search"], Path(summary["run"])
+    fresh = [own for own in summary["sessions"] if own["trial"] == search["best_trial"] and own["confirmation"]]
+    confirmed = (
+        f"on {len(fresh)} fresh seeds" if fresh and all(own["status"] == "finished" for own in fresh) else "unconfirmed"
+    )
+    return [
+        f"Best: trial {search['best_trial']}, with {search['objective']} {search['best_value']:.6g} ({confirmed})",
+        *(f"  {name} = {json.dumps(value, ensure_ascii=False)}" for name, value in search["best_parameters"].items()),
+        f"Trials: {run / 'trials.csv'}",
+        f"Best spec: {run / 'best_spec.json'}",
+    ]

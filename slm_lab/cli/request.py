@@ -1,0 +1,55 @@
+"""What the user asked for: the command line's arguments, checked against each other."""
+
+from pathlib import Path
+from typing import Any
+
+from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.spec.overrides import parse_value, split_assignments
+
+USAGE = "[SPEC_FILE SPEC_NAME] MODE[@RUN]"
+_PICKING = ("trial", "session", "agent", "checkpoint")
+# Each way to write a mode, with the options that it takes besides --json.
+_OPTIONS = {
+    "train": ("set", "var", "out"),
+    "train@": ("set", "var", "out", "checkpoint"),
+    "dev": ("set", "var", "out"),
+    "search": ("set", "var", "out"),
+    "search@": ("set", "var", "out"),
+    "check": ("set", "var", "out"),
+    "check@": ("set", "var"),
+    "eval@": ("set", "var", "out", *_PICKING, "episodes", "seed"),
+    "enjoy@": ("set", "var", "out", *_PICKING, "episodes", "seed", "video"),
+    "export@": ("out", *_PICKING),
+    "report@": ("out", "with"),
+}
+MODES = tuple(dict.fromkeys(form.rstrip("@") for form in _OPTIONS))
+
+
+class Request:
+    def __init__(self, arguments: list[str], options: dict[str, Any]) -> None:
+        if len(arguments) not in (1, 3):
+            raise SpecError(f"expected {USAGE}, as in: demo.json ppo_cartpole train. Got: {' '.join(arguments)}")
+        self.spec = (arguments[0], arguments[1]) if len(arguments) == 3 else None
+        self.mode, at, self.run = arguments[-1].partition("@")
+        if self.mode not in MODES:
+            raise SpecError(f"unknown mode {show(self.mode)}. {suggest(self.mode, MODES)} The form is {USAGE}.")
+        if (self.mode + at) not in _OPTIONS or (at and not self.run):
+            needed = f"{self.mode}@" in _OPTIONS
+            raise SpecError(
+                f"{self.mode} needs a run, as in {self.mode}@latest" if needed else f"{self.mode} takes no @RUN"
+            )
+        if not (self.spec or self.run):
+            raise SpecError(f"expected {USAGE}, as in: demo.json ppo_cartpole {self.mode}, or {self.mode}@latest")
+        for name, value in options.items():
+            if value is not None and name not in _OPTIONS[self.mode + at]:
+                advice = " Use --set meta.seed=N." if name == "seed" and "set" in _OPTIONS[self.mode + at] else ""
+                raise SpecError(f"{self.mode}{at and '@RUN'} takes no --{name}.{advice}")
+        allowed = ("previous",) if self.mode == "train" else ("best", "last")
+        if options["checkpoint"] not in (None, *allowed):
+            raise SpecError(f"--checkpoint is {' or '.join(allowed)} here, not {show(options['checkpoint'])}")
+        self.overrides = [(path, parse_value(text)) for path, text in split_assignments(options["set"] or [], "--set")]
+        self.variables = dict(split_assignments(options["var"] or [], "--var"))
+        if self.variables and not self.spec:
+            raise SpecError("a run's own spec has no variables left to fill. Use --set.")
+        self.out: Path | None = options["out"] and options["out"].expanduser()
+        self.options = options

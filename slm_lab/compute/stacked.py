@@ -1,0 +1,85 @@
+"""One step for many modules of one shape at once, each with its own state."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.functional import Batch, Functional
+from slm_lab.compute.step import Columns, Step, as_batch
+
+
+class StackedStep:
+    """`function` of one module, traced and then run under `vmap` over `width` places.
+
+    `state`, `inputs` and `results` have the place as their first axis. A module's state is copied into a place, and
+    what the step changes is copied back, so any modules can run together. Raises UntraceableError as Functional does.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        example_owner: nn.Module,
+        function: Callable[[Batch], Batch],
+        example: Columns,
+        width: int,
+        compiler: Compiler | None,
+    ) -> None:
+        started = time.perf_counter()
+        self._single = Functional(name, example_owner, function, as_batch(example))
+        graph, changed = _trace(self._single)
+        holder, arrays = nn.Module(), {}
+        for index, (role, tensor) in enumerate(zip(self._single.roles, self._single.arguments, strict=True)):
+            holder.register_buffer(
+                str(index), stacked := tensor.expand(width, *tensor.shape).clone(memory_format=torch.contiguous_format)
+            )
+            arrays[role] = stacked.numpy()
+        self.state, self.inputs, self.results = (
+            {name: array for (role, name), array in arrays.items() if role == wanted}
+            for wanted in ("state", "batch", "result")
+        )
+        self._changed = [name for role, name in (self._single.roles[index] for index in changed) if role == "state"]
+        if compiler:
+            compiler.seconds += time.perf_counter() - started
+
+        def run(_: Batch) -> Batch:
+            torch.vmap(lambda *tensors: (graph(*tensors), tensors[0])[1], randomness="different")(*holder.buffers())
+            return {}
+
+        self._step = Step(f"{name} × {width}", holder, run, {}, compiler)
+
+    def load(self, place: int, state: Mapping[str, np.ndarray]) -> None:
+        for name, stacked in self.state.items():
+            stacked[place] = state[name]
+
+    def store(self, place: int, state: Mapping[str, np.ndarray]) -> None:
+        for name in self._changed:
+            state[name][...] = self.state[name][place]
+
+    def run(self) -> None:
+        self._single.audit()
+        self._step({})
+
+
+def _trace(function: Functional) -> tuple[Any, list[int]]:
+    """The function as a graph that changes only its arguments, and only at its end; and their positions.
+
+    A function that calls autograd cannot go under `vmap`, but the operations that it runs can.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    aten = torch.ops.aten
+    examples: list[Tensor] = [tensor.clone() for tensor in function.arguments]
+    with torch.random.fork_rng(devices=[]):
+        graph = make_fx(torch.func.functionalize(make_fx(lambda *given: function(*given))(*examples)))(*examples)
+    graph.graph.eliminate_dead_code()
+    for node in graph.graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # under `vmap` the strides are not those of the trace
+    graph.recompile()
+    written = {node.args[0] for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    return graph, [index for index, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in written]

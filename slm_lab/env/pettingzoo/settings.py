@@ -1,0 +1,90 @@
+"""The spec keys of a PettingZoo environment, and what builds it."""
+
+import contextlib
+import copy
+import importlib
+from collections.abc import Callable
+from typing import Any, Literal
+
+from slm_lab.env.arguments import check_arguments
+from slm_lab.env.base import EnvSettings
+from slm_lab.spec.errors import SpecError, nearest, show, under
+from slm_lab.spec.registry import import_object, import_user_module
+
+_EXTRA = 'needs an extra: pip install ".[pettingzoo]"'
+
+
+class PettingZooSettings(EnvSettings):
+    __doc__ = EnvSettings.__doc__
+
+    api: Literal["auto", "parallel", "aec"] = "auto"
+    """For a registry id: all seats act at once, or in turn. `auto` is parallel where the environment has that."""
+    stepping: Literal["auto", "process", "workers"] = "auto"
+    """Step the copies in this process, or in workers too."""
+
+
+class Factory:
+    """Makes one copy. It holds no names to look up, so it can be sent to a worker."""
+
+    def __init__(self, settings: PettingZooSettings) -> None:
+        self.name = settings.name
+        with under("name"):
+            self._maker, registered = _find(settings.name, settings.api)
+        self._kwargs = registered | settings.kwargs
+        with under("kwargs"):
+            check_arguments(self.name, self._maker, self._kwargs)
+
+    def __call__(self, render_mode: str | None = None) -> Any:
+        from pettingzoo import AECEnv, ParallelEnv
+
+        try:
+            env = self._maker(**copy.deepcopy(self._kwargs) | ({"render_mode": render_mode} if render_mode else {}))
+        except (TypeError, ValueError, AssertionError) as error:
+            if str(getattr(self._maker, "__module__", "")).split(".")[0] not in ("pettingzoo", "mpe2"):
+                raise  # the user's own code keeps its traceback
+            raise SpecError(
+                f"{self.name} cannot be built like this ({type(error).__name__}: {error})", "kwargs"
+            ) from None
+        if not isinstance(env, AECEnv | ParallelEnv):
+            raise SpecError(f"{self.name} gave a {type(env).__name__}, not an AECEnv or a ParallelEnv", "name")
+        return env
+
+
+def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The class or factory that a name means, and the arguments that it is registered with."""
+    try:
+        import pettingzoo
+    except ImportError:
+        raise SpecError(f"PettingZoo {_EXTRA}") from None
+    module_name, _, key = name.rpartition(":")
+    if module_name:
+        import_user_module(module_name)
+    elif key.startswith("mpe/"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("mpe2")  # it registers its own ids
+    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
+    known = key.replace("_v", "-v") if key.replace("_v", "-v") in pettingzoo.aec_registry else key
+    offered = [kind for kind, registry in registries.items() if known in registry]
+    if module_name and not offered:
+        if api != "auto":
+            raise SpecError(f"{name} decides for itself how seats act. Remove env.api.")
+        if not callable(maker := import_object(name)):
+            raise SpecError(f"{name} is neither a class nor a function")
+        return maker, {}
+    if not offered:
+        if key.startswith("mpe/") and not any(own.startswith("mpe/") for own in pettingzoo.aec_registry):
+            raise SpecError(f"{key} {_EXTRA}")
+        meant = nearest(key, [*pettingzoo.parallel_registry, *pettingzoo.aec_registry], cutoff=0.7)
+        advice = f"Did you mean {show(meant)}?" if meant else "For your own, write module:factory."
+        raise SpecError(f"unknown environment {show(name)}. {advice}")
+    if api not in ("auto", *offered):
+        raise SpecError(f"{name} has no {api} form. Remove env.api.")
+    entry = registries[offered[0] if api == "auto" else api][known]
+    arguments = entry.kwargs | ({"max_cycles": entry.max_cycles} if entry.max_cycles else {})
+    if not isinstance(entry.entry_point, str):
+        return entry.entry_point, arguments
+    home, _, attribute = entry.entry_point.partition(":")
+    try:
+        return getattr(importlib.import_module(home), attribute), arguments
+    except ImportError as error:
+        raise SpecError(f'{name} needs more packages ({error}): pip install "pettingzoo[{entry.namespace}]"') from None

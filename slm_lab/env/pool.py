@@ -1,0 +1,137 @@
+"""Stepping copies in this process and in workers at once, through shared memory."""
+
+import math
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+
+from slm_lab.space.rows import Allocator
+from slm_lab.space.seeds import GlobalGenerators, derive_seed
+from slm_lab.workers.process import Worker
+
+_ALIGNMENT = 64
+# Workers pay when a tick outweighs a round trip to them, and the run outweighs their start.
+_WORKER_TICK_SECONDS, _WORKER_RUN_SECONDS = 250e-6, 3.0
+
+
+class Plan(Protocol):
+    """All that a process needs to step some of an environment's copies."""
+
+    @property
+    def count(self) -> int: ...
+
+    def allocate(self, zeros: Allocator = np.zeros) -> Any:
+        """The rows of all copies."""
+
+    def stepper(self, rows: Any, start: int, stop: int) -> Any:
+        """What steps the copies from `start` to `stop`. It has the methods of a Pool."""
+
+
+def count_processes(stepping: str, allowed: int, copies: int, rendered: bool) -> int:
+    """The most processes that may step an environment."""
+    if rendered or stepping == "process" or os.name != "posix":
+        return 1
+    return min(copies, max(allowed, 2 if stepping == "workers" else 1))
+
+
+def worth_workers(reset: Callable[[], object], step: Callable[[], bool], copies: int, frames: int) -> bool:
+    """Time a spare copy, whose `step` says if its episode has ended. Workers change the speed, never the results."""
+    generators = GlobalGenerators()
+    before = generators.get_state()
+    reset()
+    times: list[float] = []
+    ended = False
+    while not ended and len(times) < 20 and sum(times) < 0.1:
+        started = time.perf_counter()
+        ended = step()
+        times.append(time.perf_counter() - started)
+    if not generators.is_at(before):
+        generators.set_state(before)
+        return False  # its results would depend on which process steps which copy
+    seconds = float(np.median(times))
+    return seconds * copies > _WORKER_TICK_SECONDS and seconds * frames > _WORKER_RUN_SECONDS
+
+
+class _Carver:
+    """Lays arrays one after another over some memory. With none, it only adds up their size."""
+
+    def __init__(self, memory: mmap.mmap | None = None) -> None:
+        self._memory, self.size = memory, 0
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        array = np.ndarray(shape, dtype, self._memory, self.size) if self._memory else np.empty(shape, dtype)
+        self.size += math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT
+        return array
+
+
+def _shared_rows(plan: Plan, descriptor: int) -> Any:
+    """The rows laid over a file. Every process that does this gets the same layout."""
+    return plan.allocate(_Carver(mmap.mmap(descriptor, 0)))
+
+
+class _InWorker:
+    def __init__(self, plan: Plan, descriptor: int, start: int, stop: int) -> None:
+        self._stepper, self._start = plan.stepper(_shared_rows(plan, descriptor), start, stop), start
+
+    def reset(self, seed: int) -> None:
+        GlobalGenerators.seed(derive_seed(seed, "worker", self._start))
+        self._stepper.reset(seed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stepper, name)
+
+
+class Pool:
+    """Splits the copies evenly over `processes`, this one included. The results are those of one process."""
+
+    def __init__(self, plan: Plan, processes: int) -> None:
+        self._plan = plan
+        self._bounds = list(pairwise(math.ceil(plan.count * share / processes) for share in range(processes + 1)))
+        plan.allocate(measure := _Carver())
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it has no name, so nothing can be left behind
+        self._file.truncate(measure.size)
+        self.rows = _shared_rows(plan, self._file.fileno())
+        self._workers: list[Worker] = []
+        self._own = plan.stepper(self.rows, *self._bounds[0])
+
+    def reset(self, seed: int) -> None:
+        """Start an episode in every copy."""
+        self._call("reset", seed)
+
+    def step(self) -> int:
+        """Step each playing copy, and return how many did."""
+        return sum(self._call("step"))
+
+    def tracks(self) -> list[dict[str, Any]]:
+        """For each copy, what `replay` needs."""
+        return [track for share in self._call("tracks") for track in share]
+
+    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str] | None:
+        """Bring the copies back. Returns the attributes that differ, or None if the episodes themselves do."""
+        shares = self._call("replay", seed, tracks)
+        return None if None in shares else [name for share in shares for name in share]
+
+    def render(self) -> None:
+        return None
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._file.close()
+        self._own.close()
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        for start, stop in self._bounds[1 + len(self._workers) :]:
+            descriptor = self._file.fileno()
+            copies = partial(_InWorker, self._plan, descriptor, start, stop)
+            self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, [descriptor]))
+        for worker in self._workers:
+            worker.send(method, *arguments)
+        return [getattr(self._own, method)(*arguments), *(worker.receive() for worker in self._workers)]

@@ -1,0 +1,109 @@
+"""Running a run's sessions on an executor, and recording what they tell."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+
+from slm_lab.experiment.baggage import Baggage
+from slm_lab.experiment.record import Record
+from slm_lab.experiment.runner import Job, RemoteRunner, Runner, Update
+from slm_lab.experiment.signals import deferred_interrupts
+from slm_lab.experiment.spec import Spec
+from slm_lab.spec.errors import SpecError
+from slm_lab.storage.mirror import Mirror, apply_changes
+from slm_lab.workers.executor import Executor, InProcess, Processes
+from slm_lab.workers.process import WorkerLostError, usable_cores
+
+log = logging.getLogger(__name__)
+
+Watcher = Callable[[Job, Update], None]
+_ATTEMPTS = 3  # at a session whose worker is lost before it reaches another checkpoint
+
+
+def make_executor(spec: Spec, sessions: int, isolated: bool = False) -> Executor:
+    """For a resolved spec. `isolated` keeps even one session at a time out of this process, which it might crash."""
+    meta, threads = spec.meta, spec.meta.threads or 1
+    most = 1 if any(env.exclusive for env in spec.env) else min(sessions, meta.workers or sessions)
+    if meta.executor == "ray":
+        try:
+            from slm_lab.workers.cluster import Cluster
+        except ImportError:
+            raise SpecError('Ray needs an extra: pip install ".[ray]"', "meta", "executor") from None
+        return Cluster(RemoteRunner, most, threads, meta.ray_address)
+    size = min(most, max(usable_cores() // threads, 1))
+    return Processes(RemoteRunner, size) if size > 1 or isolated else InProcess(Runner)
+
+
+class Dispatcher:
+    """Keeps an executor busy. On Ctrl-C or SIGTERM all sessions save and stop, and `run` raises KeyboardInterrupt."""
+
+    def __init__(self, executor: Executor, record: Record, watcher: Watcher | None) -> None:
+        self._executor, self._record, self._watcher = executor, record, watcher
+        self._active: dict[int, Job] = {}  # by slot
+        self._halted: set[Job] = set()
+        self._losses = Counter[Job]()
+        self._told: set[str] = set()
+        self.interrupted = False
+
+    def halt(self, trial: int) -> None:
+        """Have a trial's sessions save and stop."""
+        self._halted |= {job for job in self._active.values() if job.trial == trial}
+
+    def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Update]]:
+        """Ask for a job whenever a slot is free, and yield each update. It ends when none runs and none is given."""
+        executor = self._executor
+        with deferred_interrupts(self._interrupt), closing(executor):
+            while True:
+                for slot in sorted(set(range(executor.size)) - self._active.keys()):
+                    if self.interrupted or (job := next_job()) is None:
+                        break
+                    self._start(slot, job)
+                if not self._active:
+                    break
+                for slot, answer in executor.answers(timeout=0.5):
+                    job = self._active[slot]
+                    if update := self._take(slot, job, answer):
+                        yield job, update
+                        if update.status == "running":
+                            executor.submit(slot, "advance", self.interrupted or job in self._halted)
+        if self.interrupted:
+            raise KeyboardInterrupt
+
+    def _interrupt(self) -> bool:
+        at_once, self.interrupted = self.interrupted, True
+        return at_once
+
+    def _start(self, slot: int, job: Job) -> None:
+        executor, self._active[slot] = self._executor, job
+        cores = job.spec.meta.workers or usable_cores()
+        sent = replace(job, processes=max(cores // executor.size, 1) if executor.shares_disk else 1)
+        if not isinstance(executor, InProcess):
+            files = None if executor.shares_disk else Mirror(job.folder).changes()
+            sent = replace(sent, session=None, files=files, baggage=Baggage(job.spec.model_dump()))
+        executor.submit(slot, "start", sent)
+
+    def _take(self, slot: int, job: Job, answer: Update | Exception) -> Update | None:
+        if isinstance(answer, WorkerLostError) and self._executor.loses_workers and not self.interrupted:
+            self._losses[job] += 1
+            if self._losses[job] < _ATTEMPTS:
+                log.warning("Session %d lost its worker, and goes on from its last checkpoint.", job.index)
+                self._start(slot, job)
+                return None
+        update = Update("failed", error=answer) if isinstance(answer, Exception) else answer
+        for level, text in update.notices:
+            if text not in self._told:
+                self._told.add(text)
+                log.log(level, "%s", text)
+        apply_changes(job.folder, update.files)
+        if any(name.endswith(".json") for name in update.files):
+            self._losses.pop(job, None)
+        if update.status != "running":
+            del self._active[slot]
+            self.interrupted |= update.status == "interrupted" and job not in self._halted
+            self._halted.discard(job)
+        self._record.take(job, update)
+        if self._watcher:
+            self._watcher(job, update)
+        return update

@@ -1,0 +1,115 @@
+"""Using a run's saved policies: scoring, showing and exporting them."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slm_lab.compute.compiler import torch_settings
+from slm_lab.env.base import Purpose
+from slm_lab.experiment.record import versions
+from slm_lab.experiment.resolve import EVAL_MAX_T
+from slm_lab.experiment.spec import Spec
+from slm_lab.rollout.evaluation import Evaluator
+from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
+from slm_lab.rollout.saved_agent import unpack_agent
+from slm_lab.rollout.video import check_video_path, has_display, record
+from slm_lab.space.rows import Columns
+from slm_lab.space.seeds import derive_seed
+from slm_lab.spec.errors import RunError, SpecError, under
+from slm_lab.storage.archive import FORMAT
+from slm_lab.storage.files import write_atomically
+from slm_lab.storage.saved_run import SavedRun
+from slm_lab.workers.process import usable_cores
+
+log = logging.getLogger(__name__)
+
+Play = Callable[[Evaluator, int, int], Columns]  # given the evaluator, its environment's `e` and a seed
+
+
+class Playback:
+    """Some sessions of a run, in the environments of `spec`. Nothing here changes the run's own files."""
+
+    def __init__(self, run: SavedRun, spec: Spec, entries: list[dict[str, Any]], checkpoint: str | None) -> None:
+        self._run, self._spec, self._entries, self._checkpoint = run, spec, entries, checkpoint
+
+    def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
+        """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes."""
+        episodes = episodes or self._spec.meta.final_eval_episodes or self._spec.meta.eval_episodes
+        return self._play("eval", episodes, seed, None, lambda evaluator, _, own: evaluator.run(own))
+
+    def enjoy(self, episodes: int | None, seed: int | None, video: Path | None, out: Path | None) -> dict[str, Any]:
+        """Show episodes in a window, or record them. With no display and no `video`, that is a new GIF in `out`."""
+        if video is None and has_display():
+            return self._play("enjoy", episodes or 3, seed, "human", lambda evaluator, _, own: evaluator.run(own))
+        names = ((out or self._run.path) / f"enjoy{f'_{number}' if number > 1 else ''}.gif" for number in count(1))
+        path = video or next(name for name in names if not name.exists())
+        check_video_path(path)
+        files = []
+
+        def play(evaluator: Evaluator, e: int, own_seed: int) -> Columns:
+            files.append(path.with_stem(f"{path.stem}_e{e}") if e else path)
+            if (played := record(evaluator, own_seed, files[-1])) is None:
+                raise RunError(f"{self._spec.env[e].name} draws no pictures, so there is nothing to record")
+            return played
+
+        return self._play("enjoy", episodes or 1, seed, "rgb_array", play) | {"files": list(map(str, files))}
+
+    def export(self, agent: int | None, out: Path | None) -> dict[str, Any]:
+        """An ONNX file for each agent, or for each of its bodies' policies where those differ."""
+        from slm_lab.rollout.export import to_onnx
+
+        entry, files = self._entries[0], []
+        policy = self._run.policy(entry, self._checkpoint)
+        agents = policy["agents"] if agent is None else [pick_agent(policy["agents"], agent)]
+        if not (learners := [saved for saved in agents if saved["settings"]["net"]]):
+            raise SpecError(f"{agents[0]['settings']['algorithm']['name']} has no net to export")
+        folder = out or self._run.path / "export"
+        for saved in learners:
+            bodies = distinct_bodies(saved, [(packed, b) for packed in saved["groups"] for b in packed["slots"]])
+            for packed, b in bodies:
+                name = re.sub(r"[^\w-]+", "_", saved["settings"]["name"])[:50]
+                place = f"_e{packed['e']}b{b}" if len(bodies) > 1 else ""
+                files.append(folder / f"agent{saved['a']}_{name}{place}.onnx")
+                write_atomically(files[-1], to_onnx(Policy(saved, packed, b)))
+        picked = {key: entry[key] for key in ("trial", "session")} | {"checkpoint": policy["checkpoint"]}
+        return self._summary("export", []) | picked | {"files": list(map(str, files))}
+
+    def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
+        spec, sessions = self._spec, []
+        for entry in self._entries:
+            policy = self._run.policy(entry, self._checkpoint)
+            if len(policy["agents"]) != len(spec.agent):
+                raise SpecError(f"the run has {len(policy['agents'])} agents, and the spec {len(spec.agent)}")
+            own_seed, bodies = derive_seed(entry["seed"] if seed is None else seed, "playback"), []
+            with torch_settings(entry["threads"]), spec.explaining():
+                algorithms = [unpack_agent(saved) for saved in policy["agents"]]
+                for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
+                    processes = spec.meta.workers or usable_cores()
+                    purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
+                    max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
+                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, max_t)
+                    with closing(evaluator), under("env", e):
+                        bodies += _scores(e, play(evaluator, e, derive_seed(own_seed, "play", e)))
+            known = {tuple(body["aeb"]): body for body in entry["bodies"]}
+            bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
+            sessions.append(
+                entry | {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
+            )
+        return self._summary(mode, sessions)
+
+    def _summary(self, mode: str, sessions: list[dict[str, Any]]) -> dict[str, Any]:
+        about = {"format": FORMAT, "status": "finished", "name": self._spec.name, "mode": mode}
+        return about | {"run": str(self._run.path), "sessions": sessions, "versions": versions()}
+
+
+def _scores(e: int, episodes: Columns) -> Iterator[dict[str, Any]]:
+    for a, b in np.unique(np.stack([episodes["a"], episodes["b"]], 1), axis=0).tolist():
+        returns = episodes["total_reward"][(episodes["a"] == a) & (episodes["b"] == b)]
+        spread = {"eval_return_std": float(returns.std())}
+        yield {"aeb": [a, e, b], "episodes": len(returns), "eval_return": float(returns.mean())} | spread

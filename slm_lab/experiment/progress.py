@@ -1,0 +1,35 @@
+"""How far a session has come, in a form that can be sent and shown."""
+
+from typing import NamedTuple
+
+from slm_lab.experiment.session import Session
+
+MAX_BODIES = 12
+FIGURES = {
+    "episodes": ("train", "epi"),
+    "return": ("train", "total_reward_ma"),
+    "evaluation": ("eval", "total_reward"),
+    "loss": ("train", "loss"),
+    "frames/s": ("train", "fps"),
+}
+
+
+class BodyProgress(NamedTuple):
+    aeb: tuple[int, int, int]
+    seat: str | None
+    figures: dict[str, float | None]
+
+
+class Progress(NamedTuple):
+    envs: list[tuple[str, int, int]]  # each one's name, frame and budget
+    bodies: list[BodyProgress]  # the first few
+    more_bodies: int
+
+
+def progress_of(session: Session) -> Progress:
+    envs = [(env.settings.name, env.clock.frame, env.clock.max_frame) for env in session.envs]
+    bodies = [
+        BodyProgress(body.aeb, body.seat, {title: body.latest(*source) for title, source in FIGURES.items()})
+        for body in session.aeb_space.bodies[:MAX_BODIES]
+    ]
+    return Progress(envs, bodies, len(session.aeb_space.bodies) - len(bodies))

@@ -1,0 +1,118 @@
+"""What a resumed run may change, and what it needs to find."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from slm_lab.agent.net.base import TRAINING_KEYS
+from slm_lab.experiment.spec import Spec
+from slm_lab.spec.errors import Key, SpecError, show
+from slm_lab.storage.checkpoints import Checkpoints
+from slm_lab.storage.table import read_rows
+
+log = logging.getLogger(__name__)
+
+_FREE_ENV_KEYS = ("max_frame", "timeout", "clock_speed")
+_FREE_MEMORY_KEYS = ("batch_size", "use_cer", "beta_spec", "epsilon")
+_FIXED_ALGORITHM_KEYS = (
+    "name",
+    "num_step_returns",
+    "centralized_critic",
+    "normalize_v_targets",
+    "alpha_init",
+    "alpha_lr",
+)
+# They act only when a net is made.
+_STARTING_KEYS = ("init_fn", "actor_init_std", "critic_init_std", "log_std_init")
+_FREE_SEARCH_KEYS = (
+    *("max_trial", "leaders", "leader_sessions", "pruner"),
+    *("workers", "executor", "ray_address", "checkpoint_frequency", "tensorboard"),
+)
+_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile")
+
+
+def inherit(spec: Spec, earlier: Spec) -> Spec:
+    """Where a spec leaves a choice open that shapes the results, it takes the one that the run made."""
+    unset = [key for key in _INHERITED if getattr(spec.meta, key) == type(spec.meta).model_fields[key].default]
+    meta = spec.meta.replace(**{key: getattr(earlier.meta, key) for key in unset})
+    return spec.replace(meta=meta.replace(eval_episodes=meta.eval_episodes) if "eval_frequency" in unset else meta)
+
+
+def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
+    """Refuse by name what cannot change, and say whether anything did. Until it is `resolved`, nets are left alone."""
+    changes = list(_differences(earlier.to_json(listed=True), spec.to_json(listed=True), ()))
+    fixed = [
+        own for own in changes if not _is_free(*own) and (resolved or own[0][2:3] not in (("net",), ("critic_net",)))
+    ]
+    _refuse(spec, fixed, "Start a new run for that. It can take this one's weights, with agent.init_from.")
+    for path, before, after in changes if resolved else ():
+        log.info("%s changes from %s to %s.", spec.spell(path), show(before), show(after))
+    return bool(changes)
+
+
+def check_search_changes(earlier: Spec, spec: Spec) -> None:
+    """Trials must stay comparable, so only how many there are and where they run may change."""
+    blocks = (own.to_json(listed=True) | {"spec_params": own.written.get("spec_params")} for own in (earlier, spec))
+    fixed = [own for own in _differences(*blocks, ()) if own[0][:2] not in [("meta", key) for key in _FREE_SEARCH_KEYS]]
+    _refuse(spec, fixed, "Start a new search for that.")
+
+
+def _refuse(spec: Spec, changes: list[tuple[tuple[Key, ...], Any, Any]], advice: str) -> None:
+    if changes:
+        error = SpecError(advice)
+        error.source = spec.source
+        error.problems[:0] = [
+            ((spec.spell(path),), f"cannot change from {show(before)} to {show(after)} in a run that has begun.")
+            for path, before, after in changes
+        ]
+        raise error
+
+
+def check_checkpoint(folder: Path, spec: Spec, fall_back: bool) -> None:
+    """Refuse a session that could not go on, before anything in the run is touched."""
+    with closing(Checkpoints(folder / "checkpoint")) as checkpoints:
+        state = checkpoints.load(fall_back)
+    if state is None:
+        if (folder / "eval.csv").exists() and len((folder / "eval.csv").read_bytes().splitlines()) > 1:
+            raise SpecError(f"{folder} has results, but its checkpoints are gone. Resuming would start it again.")
+        return
+    for name, table in state["training"]["journal"]["tables"].items():
+        read_rows(folder / f"{name}.csv", **table)
+    for e, (clock, env) in enumerate(zip(state["session"]["clocks"], spec.env, strict=True)):
+        if env.max_frame < min(clock["frame"], clock["budget"]):
+            raise SpecError(f"{folder} is at frame {clock['frame']:,} already", spec.spell(("env", e, "max_frame")))
+
+
+def _differences(before: Any, after: Any, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Any, Any]]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        renamed = [key for key in ("name", "type") if before.get(key) != after.get(key) and len(path) == 3]
+        for key in renamed or before | after:
+            yield from _differences(before.get(key), after.get(key), (*path, key))
+    elif len(path) == 1 and isinstance(before, list) and len(before) == len(after):
+        for index, pair in enumerate(zip(before, after, strict=True)):
+            yield from _differences(*pair, (*path, index))
+    elif before != after:
+        yield path, before, after
+
+
+def _is_free(path: tuple[Key, ...], before: Any, after: Any) -> bool:
+    match path:
+        case ("meta", "max_session"):
+            return bool(after > before)
+        case ("meta", key, *_):
+            return key != "seed"
+        case ("search", *_) | ("agent", _, "name"):
+            return True
+        case ("env", _, key, *_):
+            return key in _FREE_ENV_KEYS
+        case ("agent", _, "algorithm", key, *_):
+            return key not in _FIXED_ALGORITHM_KEYS
+        case ("agent", _, "memory", key, *_):
+            return key in _FREE_MEMORY_KEYS
+        case ("agent", _, "net" | "critic_net", "optim_spec", key):
+            return key in ("lr", "eps", "weight_decay")
+        case ("agent", _, "net" | "critic_net", key, *_):
+            return key in TRAINING_KEYS and key not in _STARTING_KEYS
+    return False

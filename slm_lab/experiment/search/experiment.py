@@ -1,0 +1,179 @@
+"""An experiment: a search over trials."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from optuna.trial import TrialState
+
+from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
+from slm_lab.experiment.record import Record
+from slm_lab.experiment.resolve import announce
+from slm_lab.experiment.resume import check_search_changes
+from slm_lab.experiment.runner import Job, Update, saved_starts
+from slm_lab.experiment.search.plan import Plan
+from slm_lab.experiment.search.study import Study
+from slm_lab.experiment.search.table import Standings
+from slm_lab.experiment.spec import Spec, load_run_spec, make_spec
+from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.storage.files import as_json, write_atomically
+from slm_lab.storage.run_folder import RunFolder
+from slm_lab.storage.saved_run import SavedRun, session_path
+
+log = logging.getLogger(__name__)
+
+
+class Experiment:
+    """Runs trials in parallel, all on the same seeds. Its leaders then run on fresh ones, and the best wins."""
+
+    def __init__(self, spec: Spec, out: str | Path | None = None) -> None:
+        self.out, self.plan = out, Plan(spec)
+        self.record: Record | None = None
+        self._resumed: SavedRun | None = None
+        self._queue: deque[Job] = deque()
+        self._left: dict[int, int] = {}  # how many sessions each open trial still waits for
+        self._endings: dict[int, tuple[TrialState, str | None]] = {}  # of open trials that will not complete
+        self._confirming = False
+        announce(self.plan.example)
+
+    @classmethod
+    def resume(
+        cls,
+        run: str | Path,
+        overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        *,
+        spec: Spec | None = None,
+        out: str | Path | None = None,
+    ) -> Self:
+        """One that goes on with a search. Its trials must stay comparable, so little but `max_trial` may change."""
+        saved = SavedRun(run)
+        if saved.summary.get("mode", "search") != "search":
+            raise SpecError(f"{saved.path} is no search. Use train@{saved.path}.")
+        earlier = load_run_spec(saved.path / "spec.json")
+        spec = spec or load_run_spec(saved.path / "spec.json", overrides)
+        given, settled = spec.written.get("meta", {}), earlier.written["meta"]
+        inherited = [
+            (f"meta.{key}", settled[key])
+            for key in ("seed", "threads", "compile")
+            if key in settled and given.get(key) in (None, "auto")
+        ]
+        spec = make_spec(spec.written, earlier.name, spec.source, inherited)
+        check_search_changes(earlier, spec)
+        experiment = cls(spec, out)
+        experiment.plan.blocks, experiment._resumed = spec.written, saved
+        return experiment
+
+    def run(self, watcher: Watcher | None = None) -> dict[str, Any]:
+        """Search, and return the summary. `watcher` is told of each session's progress."""
+        if self.record:
+            raise RunError("this experiment has already run. Make a new one.")
+        plan = self.plan
+        with ExitStack() as stack:
+            sessions = max(plan.trials * plan.meta.max_session, plan.meta.leaders)
+            with plan.example.explaining():
+                executor = stack.enter_context(closing(make_executor(plan.example, sessions, isolated=True)))
+            folder, earlier = RunFolder.claim(self._resumed, self.out, plan.name)
+            self.record = record = Record(folder, plan.name, "search", earlier)
+            self.out = record.path
+            stack.enter_context(record.finishing())
+            record.write()
+            folder.write_spec(plan.name, plan.recorded())
+            budget = sum(env.max_frame for env in plan.example.env)
+            self._study = Study(record.path / "study.db", plan.name, plan.parameters, plan.meta, budget)
+            self._standings = Standings(stack.enter_context(closing(self._study)), plan, record)
+            stack.callback(self._standings.write)
+            self._dispatcher = Dispatcher(executor, record, watcher)
+            for number in self._study.unfinished():
+                self._open(number)
+            for job, update in self._dispatcher.run(self._next_job):
+                self._take(job, update)
+            self._standings.name_winner()
+        return record.summary
+
+    def _next_job(self) -> Job | None:
+        while not self._queue and len(self._study.trials()) < self.plan.trials:
+            self._open(self._study.ask())
+        if not (self._queue or self._left or self._confirming):
+            self._confirming = True
+            for number in self._standings.leaders():
+                self._queue += self._jobs(number, self._standings.fresh_sessions)
+        return self._queue.popleft() if self._queue else None
+
+    def _jobs(self, number: int, indices: Iterable[int]) -> list[Job]:
+        """For those of a trial's sessions that have not ended yet."""
+        assert self.record
+        spec, jobs = self.plan.spec(self._study.values(number)), []
+        for index in indices:
+            if self.record.entry(number, index).get("status") not in ("finished", "failed" if self._confirming else ""):
+                folder = session_path(self.record.path, number, index)
+                jobs.append(
+                    Job(
+                        spec,
+                        number,
+                        index,
+                        folder,
+                        saved_starts(folder.with_name("s0")),
+                        fall_back=True,
+                        in_search=True,
+                    )
+                )
+        return jobs
+
+    def _open(self, number: int) -> None:
+        try:
+            jobs = self._jobs(number, range(self.plan.meta.max_session))
+        except SpecError as error:
+            jobs, self._endings[number] = [], (TrialState.FAIL, str(error))
+        self._queue += jobs
+        self._left[number] = len(jobs)
+        self._close_if_done(number)
+
+    def _take(self, job: Job, update: Update) -> None:
+        number = job.trial
+        if update.spec and not job.index:
+            write_atomically(job.folder.parent / "spec.json", as_json({self.plan.name: update.spec}))
+        if self._confirming:
+            if update.error:
+                log.warning("Trial %d failed on a fresh seed: %s", number, _last_line(update.error))
+            return
+        if update.error:
+            self._end_early(number, TrialState.FAIL, _last_line(update.error))
+        score = update.score if update.status == "running" and not job.index else None
+        if score is not None and self._study.should_stop(number, update.score_frame, score):
+            self._end_early(number, TrialState.PRUNED)
+        if update.status in ("finished", "failed") or (update.status == "interrupted" and number in self._endings):
+            self._left[number] -= 1
+            self._close_if_done(number)
+
+    def _end_early(self, number: int, state: TrialState, error: str | None = None) -> None:
+        self._endings.setdefault(number, (state, error))
+        self._dispatcher.halt(number)
+        others = [job for job in self._queue if job.trial != number]
+        self._left[number] -= len(self._queue) - len(others)
+        self._queue = deque(others)
+
+    def _close_if_done(self, number: int) -> None:
+        if self._left[number]:
+            return
+        assert self.record
+        del self._left[number]
+        state, error = self._endings.pop(number, (TrialState.COMPLETE, None))
+        values = [self.record.entry(number, index).get("value") for index in range(self.plan.meta.max_session)]
+        if state == TrialState.COMPLETE and not np.isfinite(np.array(values, float)).all():
+            state, error = TrialState.FAIL, f"it gave no value for the objective, {self.plan.meta.objective.key}"
+        value = float(np.mean(values)) if state == TrialState.COMPLETE else None
+        self._study.finish(number, state, value, error)
+        outcome = f"scored {value:.6g}" if value is not None else f"failed: {error}" if error else "was pruned"
+        log.info("Trial %d of %d %s", number, self.plan.trials, outcome)
+        self._standings.write()
+
+
+def _last_line(error: BaseException) -> str:
+    """A lab's own message whole, and of a traceback what follows its frames."""
+    lines = str(error).splitlines()
+    frames = [index for index, line in enumerate(lines) if line.startswith("    ")]
+    return " ".join(" ".join(lines[frames[-1] + 1 :] if frames else lines).split())

@@ -1,0 +1,99 @@
+"""A search's trials, as an Optuna study on disk."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import URL
+
+from slm_lab.experiment.search.settings import Pruner
+from slm_lab.experiment.search.space import Parameter, grid_cell
+from slm_lab.space.seeds import derive_seed, stream
+
+_RANDOM_TRIALS = 10  # before the sampler starts to favour what has worked
+
+
+class Study:
+    """Draws trials with the tree-structured Parzen estimator, and keeps how each has ended."""
+
+    def __init__(self, path: Path, name: str, parameters: list[Parameter], meta: Any, budget: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        url = URL.create("sqlite", database=str(path.resolve())).render_as_string()
+        self._storage = optuna.storages.RDBStorage(url)
+        self._study = optuna.create_study(
+            storage=self._storage,
+            study_name=name,
+            direction=meta.objective.direction,
+            pruner=_pruner(meta.pruner, budget),
+            load_if_exists=True,
+        )
+        self._parameters, self._seed = parameters, meta.seed
+        self._spaces = {own.name: own.distribution() for own in parameters}
+        self._open: dict[int, optuna.Trial] = {}
+
+    def trials(self) -> list[FrozenTrial]:
+        """Those that have begun."""
+        return [trial for trial in self._study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+
+    def unfinished(self) -> list[int]:
+        """Take up the trials that were running when the search stopped."""
+        for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            self._use_sampler(trial.number)
+            self._draw(optuna.Trial(self._study, trial._trial_id))
+        return list(self._open)
+
+    def ask(self) -> int:
+        number = len(self.trials())
+        self._use_sampler(number)
+        fixed = grid_cell(self._parameters, number)
+        if number < _RANDOM_TRIALS:
+            rng = stream(self._seed, "normal", number)
+            fixed |= {own.name: own.normal_draw(rng) for own in self._parameters if own.sampler == "normal"}
+        if fixed and not self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
+            self._study.enqueue_trial(fixed)
+        self._draw(self._study.ask())
+        return number
+
+    def values(self, number: int) -> dict[Parameter, Any]:
+        drawn = self._open[number].params if number in self._open else self.trials()[number].params
+        return {own: own.value(drawn[own.name]) for own in self._parameters}
+
+    def should_stop(self, number: int, frame: int, value: float) -> bool:
+        trial = self._open[number]
+        with warnings.catch_warnings(action="ignore"):  # a resumed trial reports some frames again
+            trial.report(value, frame)
+        return trial.should_prune()
+
+    def finish(self, number: int, state: TrialState, value: float | None = None, error: str | None = None) -> None:
+        trial = self._open.pop(number)
+        if error:
+            trial.set_user_attr("error", error)
+        self._study.tell(trial, value, state)
+
+    def close(self) -> None:
+        self._storage.remove_session()
+        self._storage.engine.dispose()
+
+    def _use_sampler(self, number: int) -> None:
+        """Each trial has its own seed, so a resumed search does not draw its first trials again."""
+        seed = derive_seed(self._seed, "trial", number)
+        with warnings.catch_warnings(action="ignore"):
+            self._study.sampler = optuna.samplers.TPESampler(
+                n_startup_trials=_RANDOM_TRIALS, seed=seed, constant_liar=True
+            )
+
+    def _draw(self, trial: optuna.Trial) -> None:
+        for name, space in self._spaces.items():
+            trial._suggest(name, space)
+        self._open[trial.number] = trial
+
+
+def _pruner(settings: Pruner | None, budget: int) -> optuna.pruners.BasePruner:
+    if settings is None:
+        return optuna.pruners.NopPruner()
+    grace = budget // 5 if settings.grace_period is None else settings.grace_period
+    if settings.name == "median":
+        return optuna.pruners.MedianPruner(settings.startup_trials, grace)
+    return optuna.pruners.SuccessiveHalvingPruner(max(grace, 1), settings.reduction_factor)

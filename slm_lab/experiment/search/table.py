@@ -1,0 +1,100 @@
+"""How a search's trials rank: `trials.csv`, the leaders and the winner."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from optuna.trial import FrozenTrial, TrialState
+
+from slm_lab.experiment.record import Record
+from slm_lab.experiment.search.plan import Plan
+from slm_lab.experiment.search.study import Study
+from slm_lab.spec.errors import RunError
+from slm_lab.storage.files import as_csv, write_atomically
+
+log = logging.getLogger(__name__)
+
+_STATES = {
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.RUNNING: "running",
+    TrialState.FAIL: "failed",
+}
+_COLUMNS = ("trial", "state", "value", "confirmed_value", "sessions", "frames", "error")
+
+
+class Standings:
+    def __init__(self, study: Study, plan: Plan, record: Record) -> None:
+        self._study, self._plan, self._record = study, plan, record
+        meta, objective = plan.meta, plan.meta.objective
+        self._sign = -1 if objective.direction == "maximize" else 1
+        self.fresh_sessions = range(
+            meta.max_session, meta.max_session + (meta.leader_sessions or max(meta.max_session, 5))
+        )
+        self._about = record.summary["search"] = {
+            "objective": objective.key,
+            "direction": objective.direction,
+            "parameters": [own.name for own in plan.parameters],
+            "log_scale": [own.name for own in plan.parameters if own.sampler == "loguniform"],
+            "best_trial": None,
+        }
+
+    def leaders(self) -> list[int]:
+        return [trial.number for trial in self._complete()[: self._plan.meta.leaders]]
+
+    def name_winner(self) -> None:
+        """The leader that did best on fresh seeds, or with no leaders the best trial."""
+        if not self._complete():
+            first = next(
+                (trial.user_attrs["error"] for trial in self._study.trials() if "error" in trial.user_attrs), ""
+            )
+            raise RunError(f"no trial of the search was completed. The first to fail: {first}")
+        best, leaders = self._ranked()[0], self.leaders()
+        if leaders and self._confirmed(best.number) is None:
+            log.warning("Every leader failed on a fresh seed, so the winner's score is not confirmed.")
+        value = self._confirmed(best.number) if best.number in leaders else None
+        self._about |= {"best_trial": best.number, "best_value": best.value if value is None else value}
+        self._about["best_parameters"] = {own.name: value for own, value in self._study.values(best.number).items()}
+        path = self._record.path
+        write_atomically(path / "best_spec.json", (path / f"t{best.number}" / "spec.json").read_bytes())
+
+    def write(self) -> None:
+        names, frames, sessions = self._about["parameters"], {}, {}
+        for entry in self._record.entries():
+            if not entry["confirmation"]:
+                frames[entry["trial"]] = frames.get(entry["trial"], 0) + entry["frames"]
+                sessions[entry["trial"]] = sessions.get(entry["trial"], 0) + 1
+        rows = [
+            [
+                *(trial.number, _STATES[trial.state], trial.value, self._confirmed(trial.number)),
+                *(sessions.get(trial.number, 0), frames.get(trial.number, 0), trial.user_attrs.get("error")),
+                *(trial.params.get(name) for name in names),
+            ]
+            for trial in self._ranked()
+        ]
+        header = [*_COLUMNS, *(f"${{{name}}}" if name in _COLUMNS else name for name in names)]
+        write_atomically(self._record.path / "trials.csv", as_csv([map(_as_text, row) for row in (header, *rows)]))
+
+    def _complete(self) -> list[FrozenTrial]:
+        complete = [trial for trial in self._study.trials() if trial.state == TrialState.COMPLETE]
+        return sorted(complete, key=lambda trial: self._sign * (trial.value or 0))
+
+    def _confirmed(self, number: int) -> float | None:
+        entries = [self._record.entry(number, index) for index in self.fresh_sessions]
+        whole = all(entry.get("status") == "finished" and entry["value"] is not None for entry in entries)
+        return float(np.mean([entry["value"] for entry in entries])) if whole else None
+
+    def _ranked(self) -> list[FrozenTrial]:
+        leaders = self.leaders()
+
+        def rank(trial: FrozenTrial) -> tuple[Any, ...]:
+            confirmed = self._confirmed(trial.number) if trial.number in leaders else None
+            scores = [(value is None, self._sign * (value or 0)) for value in (confirmed, trial.value)]
+            return list(_STATES).index(trial.state), *scores
+
+        return sorted(self._study.trials(), key=rank)
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe marks it as text."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,234 @@
+"""Training a session in its folder, from the start or from where it stopped: logs, evaluations and checkpoints."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slm_lab.experiment.journal import Journal
+from slm_lab.experiment.session import Session
+from slm_lab.experiment.signals import deferred_interrupts
+from slm_lab.rollout.saved_agent import pack_agent
+from slm_lab.space.seeds import GlobalGenerators, derive_seed, seeded_globals
+from slm_lab.spec.errors import RunError
+from slm_lab.storage.archive import archive_bytes, write_archive
+from slm_lab.storage.checkpoints import Checkpoints
+from slm_lab.storage.state import capture, restore
+from slm_lab.workers.watchdog import Call, Watchdog
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 90.0
+# Finished episodes go to disk at least this often, so that memory stays flat however rarely the run logs.
+_EPISODE_FLUSH_FRAMES = 100_000
+_START_SECONDS = 10.0  # that a first reset may take on top of the time-out, to start its workers
+
+
+class Training:
+    """Iterate over `steps()`. It pauses a few times a second, and after each evaluation.
+
+    A checkpoint holds the state after a tick, and before the log point or evaluation that the tick makes due. So a run
+    that goes on from it writes those itself, just as one with a larger budget would have.
+    """
+
+    saved = ("handled", "evaluated_at", "best", "journal", "globals")
+
+    def __init__(self, session: Session, folder: Path, fall_back: bool = False) -> None:
+        """With `fall_back`, a damaged checkpoint gives way to the one before it."""
+        self.session, self.folder, self._fall_back = session, folder, fall_back
+        self.checkpoints = Checkpoints(folder / "checkpoint")
+        self.journal = Journal(folder, session.aeb_space, session.algorithms, session.watch, session.meta.tensorboard)
+        self.globals = GlobalGenerators()
+        meta, envs = session.meta, len(session.envs)
+        periods = meta.log_frequency, meta.eval_frequency, _EPISODE_FLUSH_FRAMES, meta.checkpoint_frequency
+        self._periods = dict(
+            zip(("log", "eval", "flush", "save"), (own or sys.maxsize for own in periods), strict=True)
+        )
+        self.handled = {duty: [0] * envs for duty in self._periods}  # the frame at which each was last done
+        self.evaluated_at = [-1] * envs  # the tick
+        self.best: float | None = None
+        self.evaluations = self.evaluated_frame = 0  # since it started or resumed; the frame of the latest
+        self._saved_at, self._saved_tick = time.monotonic(), -1
+        self._pausing = self._stopping = self._evaluating = False
+
+    def request_stop(self) -> bool:
+        """The first request waits for the end of the tick. Returns whether this one need not."""
+        at_once = self._stopping or self._evaluating or self.session.compiler.building
+        self._stopping = self._pausing = True
+        return at_once
+
+    def steps(self) -> Iterator[None]:
+        """A stop raises KeyboardInterrupt, after saving."""
+        session = self.session
+        session.has_run = True
+        with ExitStack() as stack:
+            for context in (closing(self.checkpoints), closing(self.journal), session.computing()):
+                stack.enter_context(context)
+            stack.enter_context(seeded_globals(derive_seed(session.seed, "run")))
+            stack.enter_context(deferred_interrupts(self.request_stop))
+            stack.callback(session.watch.stop)
+            session.watch.start()
+            try:
+                with Watchdog(self._look):
+                    with session.watch.aside():
+                        self._begin()
+                    yield from self._train()
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) and self._evaluating:  # which changes nothing in training
+                    self._save()
+                    self.checkpoints.wait()
+                if self._saved_tick >= 0:
+                    with suppress(RunError):  # what went wrong first is what matters
+                        self.journal.write_train(range(len(session.envs)))
+                if isinstance(error, SystemExit):
+                    place = (session.loop.busy or session.envs[0]).locate()
+                    raise RunError(f"{place}: something called exit({error.code!r})") from None
+                raise
+            self.checkpoints.wait()
+
+    def _begin(self) -> None:
+        session, state = self.session, self.checkpoints.load(self._fall_back)
+        if state is None:
+            self.journal.start()
+            if session.starts:
+                write_archive(self.folder / "checkpoint" / "start.safetensors", session.starts)
+            session.loop.reset(session.seed)
+            self._save()
+            return
+        lost = [env for env, own in zip(session.envs, state["envs"], strict=True) if not env.set_state(own)]
+        restore(session, state["session"])
+        restore(self, state["training"])
+        self._saved_tick = session.loop.ticks
+        log.info("Session %d resumes at frame %s.", session.index, f"{self._frame():,}")
+        for env in lost:
+            log.warning(
+                "%s cannot be brought back to where it was, so its open episodes end as truncated. "
+                "From here on, this run differs from one that was never stopped.",
+                env.settings.name,
+            )
+            self._restart(env)
+
+    def _train(self) -> Iterator[None]:
+        session = self.session
+        clocks, tick = session.clocks, session.loop.tick
+        while True:
+            self._catch_up()
+            running = [e for e, clock in enumerate(clocks) if not clock.spent]
+            if not running or self._reached_goal():
+                break
+            yield
+            stops = [
+                (clocks[e], min(clocks[e].max_frame, *(self._next(duty, e) for duty in self._periods))) for e in running
+            ]
+            arrived, self._pausing = False, self._stopping
+            while not (arrived or self._pausing):
+                tick()
+                for clock, stop in stops:
+                    arrived |= clock.frame >= stop
+            self.checkpoints.wait(block=False)
+            timed = not session.meta.checkpoint_frequency and time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
+            if self._take_due("save") or timed or self._stopping or all(clock.spent for clock in clocks):
+                self._save()
+            if self._stopping:
+                self.checkpoints.wait()
+                raise KeyboardInterrupt
+        self._save()
+        self.journal.write_train(range(len(clocks)))
+        unscored = [e for e, tick in enumerate(self.evaluated_at) if tick != session.loop.ticks]
+        self._evaluate(
+            {e: min(clocks[e].frame, clocks[e].max_frame) for e in unscored}, session.meta.final_eval_episodes
+        )
+        self.journal.warn_of_unseen_keys()
+        for settings, algorithm in zip(session.spec.agent, session.algorithms, strict=True):
+            if settings.net and not (algorithm.updates or settings.frozen):
+                log.warning("%s never trained: the run ended before it had a first batch.", settings.name)
+
+    def _next(self, duty: str, e: int) -> int:
+        return (self.handled[duty][e] // self._periods[duty] + 1) * self._periods[duty]
+
+    def _due(self, duty: str) -> list[int]:
+        return [e for e, clock in enumerate(self.session.clocks) if clock.frame >= self._next(duty, e)]
+
+    def _take_due(self, duty: str) -> list[int]:
+        due = self._due(duty)
+        for e in due:
+            self.handled[duty][e] = self.session.clocks[e].frame
+        return due
+
+    def _catch_up(self) -> None:
+        """Write the log points and run the evaluations that are due. Pauses and checkpoints leave no mark on them."""
+        clocks, period = self.session.clocks, self._periods["eval"]
+        if self._take_due("flush"):
+            self.journal.write_episodes()
+        self.journal.write_train(self._take_due("log") + [e for e, clock in enumerate(clocks) if clock.spent])
+        # The multiple itself is recorded, and not the tick's overshoot, so that seeds line up.
+        self._evaluate({e: clocks[e].frame // period * period for e in self._due("eval") if not clocks[e].spent})
+
+    def _evaluate(self, frames: dict[int, int], episodes: int | None = None) -> None:
+        """Evaluate these environments, and keep the policy if it is the best so far."""
+        session = self.session
+        with session.watch.aside():
+            self._evaluating = True
+            results = {
+                e: session.evaluators[e].run(derive_seed(session.seed, "eval", e, frame), episodes)
+                for e, frame in frames.items()
+            }
+            self._evaluating = False
+            for e, frame in frames.items():
+                self.journal.write_eval(e, frame, results[e])
+                self.evaluated_at[e], self.handled["eval"][e] = session.loop.ticks, session.clocks[e].frame
+                if session.envs[e].disturbed:
+                    self._restart(session.envs[e])
+            if frames:
+                self.evaluations, self.evaluated_frame = self.evaluations + 1, max(frames.values())
+                self._keep_if_best()
+
+    def _scores(self) -> list[float]:
+        """The latest evaluation of each body that learns, once every environment has had one."""
+        session = self.session
+        bodies = [body for body in session.aeb_space.bodies if not session.agents[body.aeb[0]].greedy]
+        learning = [body for body in bodies if session.spec.agent[body.aeb[0]].algorithm.name != "Random"]
+        scores = [body.latest("eval", "total_reward") for body in learning or bodies or session.aeb_space.bodies]
+        return [score for score in scores if score is not None] if min(self.evaluated_at) >= 0 else []
+
+    def _keep_if_best(self) -> None:
+        if (scores := self._scores()) and (self.best is None or np.mean(scores) >= self.best):
+            self.best = float(np.mean(scores))
+            write_archive(self.folder / "checkpoint" / "best.safetensors", self._policy() | {"score": self.best})
+
+    def _reached_goal(self) -> bool:
+        goal = self.session.meta.stop_return
+        return goal is not None and min(self._scores(), default=-np.inf) >= goal
+
+    def _restart(self, env: Any) -> None:
+        self.session.loop.restart(env, derive_seed(self.session.seed, "restart", env.e, env.clock.frame))
+
+    def _frame(self) -> int:
+        return sum(clock.frame for clock in self.session.clocks)
+
+    def _policy(self) -> dict[str, Any]:
+        return capture({"frame": self._frame(), "agents": [pack_agent(own) for own in self.session.algorithms]})
+
+    def _save(self) -> None:
+        session = self.session
+        if session.loop.ticks != self._saved_tick:
+            state = capture({"envs": session.envs, "session": session, "training": self})
+            last = {"last.safetensors": archive_bytes(self._policy())}
+            self.checkpoints.save(state, self._frame(), self.journal.paths, last)
+            self._saved_at, self._saved_tick = time.monotonic(), session.loop.ticks
+
+    def _look(self) -> Call | None:
+        """From the watchdog's thread: ask for a pause, and say which call to an environment is under way."""
+        session, self._pausing = self.session, True
+        for loop in (session.loop, *(evaluator.loop for evaluator in session.evaluators)):
+            env = loop and loop.busy
+            if loop and env and env.watched and env.settings.timeout and not session.dev:
+                place = ("" if loop is session.loop else "in an evaluation, ") + env.locate()
+                limit = env.settings.timeout + (0 if loop.ticks else _START_SECONDS)
+                return Call((id(loop), env.e, loop.ticks), limit, place)
+        return None

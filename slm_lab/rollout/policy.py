@@ -1,0 +1,115 @@
+"""A saved policy, for use outside the lab."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slm_lab.agent.agent import Agent
+from slm_lab.env.info import InfoReader
+from slm_lab.rollout.saved_agent import stand_in, unpack_agent
+from slm_lab.space.aeb_space import AEBSpace
+from slm_lab.space.observations import MASK
+from slm_lab.space.seeds import stream
+from slm_lab.spec.errors import RunError, SpecError, show
+from slm_lab.storage.saved_run import SavedRun
+
+
+class Policy:
+    """One body's greedy policy. It keeps stacked frames and recurrent state: call `reset` between episodes."""
+
+    def __init__(self, saved: dict[str, Any], packed: dict[str, Any], b: int) -> None:
+        """`saved` is the agent, and `packed` the body's group."""
+        self.group = group = stand_in(saved["a"], packed, [b])
+        self.observation_space, self.action_space = group.states.space, group.actions.space
+        self.label, self.learner = unpack_agent(saved, group, float32=True).learner_of(group)
+        space = AEBSpace([group])
+        self._agent, self._states = (
+            Agent(self.learner, group.a, space, stream(0), greedy=True),
+            space.state.for_agent(group.a),
+        )
+        self._info = InfoReader((), group.actions, packed["masked"], lives=False)
+        self._fresh = True
+
+    def reset(self) -> None:
+        """Start a new episode."""
+        self._fresh = True
+
+    def act(self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None) -> Any:
+        """An action that the environment accepts. An action mask comes from the observation, `info` or `mask`."""
+        group, rows = self.group, self.group.single_rows
+        try:
+            group.states.check(observation)
+            group.states.write(rows.state, 0, observation)
+            if self._info.masked:
+                source = {MASK: mask} if mask is not None else observation if group.states.has_mask else info or {}
+                if MASK not in source:
+                    raise RunError("this policy learned with an action mask. Pass the step's info, or mask=.")
+                self._info.read(source, rows, 0)
+            rows.due[:] = True
+            if self._fresh:
+                group.assembler.length[:], self._fresh = 0, False
+                group.after_reset()
+            else:
+                group.after_step()
+        except RunError as error:
+            raise ValueError(str(error)) from None
+        self._agent.space_act(self._states)
+        group.after_act()
+        action = group.actions.decode_rows(rows.action.copy())[0]
+        return int(action) if isinstance(action, np.integer) else action
+
+
+def load_policy(
+    run: str | Path,
+    trial: int | None = None,
+    session: int | None = None,
+    agent: int | None = None,
+    *,
+    checkpoint: str | None = None,
+    env: int | None = None,
+    body: int | str | None = None,
+) -> Policy:
+    """A policy of a run: by default the best of its best session. It needs no environment.
+
+    `agent` picks among several. So do `env` and `body` (its `b`, or its seat), where an agent's bodies differ.
+    """
+    saved_run = SavedRun(run)
+    agents = saved_run.policy(saved_run.best_session(trial, session), checkpoint)["agents"]
+    saved = pick_agent(agents, agent)
+    bodies = [
+        (packed, b)
+        for packed in saved["groups"]
+        for index, b in enumerate(packed["slots"])
+        if env in (None, packed["e"]) and body in (None, b, *packed["seats"][index : index + 1])
+    ]
+    if not bodies:
+        known = [[packed["e"], b] for packed in saved["groups"] for b in packed["slots"]]
+        raise SpecError(f"the agent has no such body. Its [env, body] pairs are {show(known)}.")
+    if len(distinct := distinct_bodies(saved, bodies)) > 1:
+        known = [[packed["e"], b] for packed, b in distinct]
+        raise SpecError(f"the agent's bodies have different policies. Pick one with env= and body=: {show(known)}.")
+    return Policy(saved, *bodies[0])
+
+
+def pick_agent(agents: list[dict[str, Any]], index: int | None) -> dict[str, Any]:
+    names = ", ".join(f"{a} ({agent['settings']['name']})" for a, agent in enumerate(agents))
+    if index is None and len(agents) > 1:
+        raise SpecError(f"the run has several agents. Pick one: {names}.")
+    if not 0 <= (index or 0) < len(agents):
+        raise SpecError(f"the run has no agent {index}. It has {names}.")
+    return agents[index or 0]
+
+
+def distinct_bodies(
+    saved: dict[str, Any], bodies: list[tuple[dict[str, Any], int]]
+) -> list[tuple[dict[str, Any], int]]:
+    """One of these bodies for each policy among them."""
+    settings, first = saved["settings"], {}
+    by_env = (settings["net"] or {}).get("type") == "HydraMLPNet" or settings["algorithm"].get("centralized_critic")
+    for packed, b in bodies:
+        traits = {key: value for key, value in packed.items() if key not in ("e", "slots", "seats", "env")}
+        place = (packed["e"], b) if not settings["share_weights"] else packed["e"] if by_env else None
+        first.setdefault((place, repr(traits)), (packed, b))
+    return list(first.values())
