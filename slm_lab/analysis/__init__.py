@@ -1,1 +1,1 @@
-"""Plots of a run's tables."""
+"""Metrics, plots and the report, made from a run folder alone."""

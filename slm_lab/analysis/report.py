@@ -1,0 +1,82 @@
+"""Writes a run's report, with its plots and tables."""
+
+import base64
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from slm_lab.analysis.page import Block, Plot
+from slm_lab.analysis.plots import render
+from slm_lab.analysis.run import Run
+from slm_lab.analysis.sections import comparison, learning, provenance, scores, search, training
+from slm_lab.analysis.tables import curves_table, metrics_table
+from slm_lab.storage.run_folder import write_atomically
+
+log = logging.getLogger(__name__)
+
+
+def write_report(run: Path, others: Sequence[Path] = (), out: Path | None = None) -> Path:
+    """Write `report.html`, `graph/`, `curves.csv` and `metrics.csv` into `out`, or the run; return the first's path.
+
+    A plot or section that fails is logged and left out. A folder that is not a run raises SpecError.
+    """
+    own, rivals, folder = Run(run), [Run(path) for path in others], out or run
+    metrics = pd.DataFrame(columns=["trial", "session"])
+    with _optional("evaluation tables"):
+        _write_csv(folder / "curves.csv", curves_table(own))
+        metrics = metrics_table(own)
+        _write_csv(folder / "metrics.csv", metrics)
+
+    contents: dict[str, Callable[[], Iterable[Block]]] = {
+        "Scores": lambda: scores.scores(own),
+        "Comparison": lambda: comparison.comparison(own, rivals),
+        "Search": lambda: search.search(own),
+        "Parameters": lambda: search.parameters(own),
+        "Learning": lambda: learning.learning(own),
+        "Metrics": lambda: scores.metrics(own, metrics),
+        "Bodies": lambda: learning.bodies(own),
+        "Losses and schedules": lambda: training.training(own),
+        "Sessions": lambda: provenance.sessions(own),
+        "Spec": lambda: provenance.spec(own),
+    }
+    sections, images = {}, {}
+    for title, section in contents.items():
+        blocks: list[Block] = []
+        with _optional(f"section {title!r}"):
+            blocks.extend(section())
+        for plot in (block for block in blocks if isinstance(block, Plot)):
+            with _optional(f"plot {plot.name!r}"):
+                images[plot.name] = _write_plot(folder / "graph", plot)
+        if kept := [block for block in blocks if not isinstance(block, Plot) or block.name in images]:
+            sections[title] = kept
+
+    loader = jinja2.PackageLoader("slm_lab.analysis", "")
+    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    templates.filters["kind"] = lambda block: type(block).__name__
+    page = templates.get_template("report.html.jinja").render(run=own, sections=sections, images=images)
+    write_atomically(folder / "report.html", page.encode(errors="replace"))
+    return folder / "report.html"
+
+
+@contextmanager
+def _optional(part: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:  # the results are safe, and one broken part must not cost the reader the rest
+        log.warning("The report is without its %s.", part, exc_info=True)
+
+
+def _write_csv(path: Path, table: pd.DataFrame) -> None:
+    write_atomically(path, table.to_csv(index=False, lineterminator="\n").encode())
+
+
+def _write_plot(folder: Path, plot: Plot) -> str:
+    """Returns the PNG in base 64, for the page."""
+    files = render(plot.draw)
+    for suffix, data in files.items():
+        write_atomically(folder / f"{plot.name}.{suffix}", data)
+    return base64.b64encode(files["png"]).decode()

@@ -1,0 +1,169 @@
+"""A run folder, read for analysis. Any of its tables may be missing, empty or cut short."""
+
+import io
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from slm_lab.spec.errors import SpecError
+
+BODY = ["a", "e", "b"]
+Entry = dict[str, Any]  # a session, as the summary has it
+
+
+class Run:
+    """The `headline` tables hold the sessions that speak for the run: for a search, those of its best trial."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name, self.spec = self._read_spec(path / "spec.json")
+        self.summary = self._read_json(path / "summary.json")
+        self.search: dict[str, Any] | None = self.summary.get("search")
+        self.sessions: list[Entry] = self.summary.get("sessions", [])
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """A search's `trials.csv`. Parameters stay text, so that `null` or `NA` is a value like any other."""
+        path, numeric = self.path / "trials.csv", ["trial", "value", "confirmed_value", "sessions", "frames"]
+        if not path.is_file():
+            return pd.DataFrame(columns=[*numeric, "state", "error"])
+        rows = pd.read_csv(path, dtype=str, keep_default_na=False)
+        return rows.assign(**{name: finite(rows[name]) for name in numeric})
+
+    @cached_property
+    def trial(self) -> int:
+        """The winner of a search; until there is one, its leader."""
+        if self.search and self.search.get("best_trial") is not None:
+            return int(self.search["best_trial"])
+        started = [entry["trial"] for entry in self.sessions]
+        return int(next((trial for trial in self.trials["trial"] if trial in started), min(started, default=0)))
+
+    @cached_property
+    def trial_spec(self) -> dict[str, Any]:
+        path = self.path / f"t{self.trial}" / "spec.json"
+        return self._read_spec(path)[1] if path.is_file() else self.spec
+
+    @cached_property
+    def headline(self) -> list[Entry]:
+        """Fresh seeds where there are any: the seeds on which a trial won flatter it."""
+        own = [entry for entry in self.sessions if entry["trial"] == self.trial]
+        return [entry for entry in own if entry.get("confirmation")] or own
+
+    @cached_property
+    def evaluations(self) -> pd.DataFrame:
+        """Of every trial and session."""
+        columns = ["episodes", "total_reward", "opt_step"]
+        rows = self._read_sessions("eval", self.sessions, columns)
+        return rows[["trial", "session", "seed", "confirmation", *BODY, "frame", *columns]]
+
+    @cached_property
+    def headline_evaluations(self) -> pd.DataFrame:
+        return self.in_headline(self.evaluations)
+
+    @cached_property
+    def headline_training(self) -> pd.DataFrame:
+        return self._read_sessions("train", self.headline, ["total_reward_ma"])
+
+    @cached_property
+    def headline_scores(self) -> pd.DataFrame:
+        """A row per session and body, with its `seat` and its latest evaluation's `eval_return`."""
+        cells = [
+            (entry["session"], *body["aeb"], body.get("seat") or "", body.get("eval_return"))
+            for entry in self.headline
+            for body in entry.get("bodies", [])
+        ]
+        rows = pd.DataFrame(cells, columns=["session", *BODY, "seat", "eval_return"])
+        return rows.assign(eval_return=finite(rows["eval_return"]))
+
+    @cached_property
+    def baselines(self) -> pd.DataFrame:
+        """A row per trial and body, with the return of random play as `random_return`."""
+        trials = sorted({entry["trial"] for entry in self.sessions})
+        parts = {trial: _read_csv(self.path / f"t{trial}" / "baseline.csv") for trial in trials}
+        rows = _joined([part.assign(trial=n) for n, part in parts.items()], ["trial", *BODY], ["total_reward"])
+        return rows[["trial", *BODY]].assign(random_return=rows["total_reward"])
+
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Each (a, e) that has bodies."""
+        tables = (self.headline_scores, self.headline_evaluations, self.headline_training)
+        return sorted({(a, e) for rows in tables for a, e in rows[["a", "e"]].drop_duplicates().to_numpy().tolist()})
+
+    def in_headline(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return rows[(rows["trial"] == self.trial) & rows["session"].isin([own["session"] for own in self.headline])]
+
+    def scores(self, *aeb: int) -> np.ndarray:
+        """A score per seed, for one body or as the mean of an (a, e). Bodies learn together, so are no extra seeds."""
+        return select(self.headline_scores, *aeb).groupby("session")["eval_return"].mean().dropna().to_numpy()
+
+    def random_return(self, *aeb: int) -> float:
+        """NaN where it was not measured."""
+        rows = select(self.baselines, *aeb)
+        return float(rows["random_return"][rows["trial"] == self.trial].mean())
+
+    def seats(self, *aeb: int) -> list[str]:
+        return sorted(set(select(self.headline_scores, *aeb)["seat"]) - {""})
+
+    def block(self, kind: str, index: int) -> dict[str, Any]:
+        """The spec of one `agent` or `env`."""
+        blocks = self.trial_spec[kind]
+        return blocks[index] if isinstance(blocks, list) else blocks
+
+    def label(self, a: int, e: int) -> str:
+        agent = self.block("agent", a)
+        label = f"{agent.get('name') or agent['algorithm']['name']} in {self.block('env', e)['name']}"
+        return label if len(self.pairs) == 1 else f"({a}, {e}) {label}"
+
+    def _read_sessions(self, table: str, entries: Sequence[Entry], columns: Sequence[str]) -> pd.DataFrame:
+        parts = [_read_csv(self.path / f"t{own['trial']}" / f"s{own['session']}" / f"{table}.csv") for own in entries]
+        owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+        rows = _joined(parts, [*BODY, "frame"], columns)
+        for key in ("trial", "session", "seed"):
+            rows[key] = pd.Series([entry[key] for entry in entries] or [0]).to_numpy()[owners]
+        return rows.assign(confirmation=np.array([bool(entry.get("confirmation")) for entry in entries], bool)[owners])
+
+    def _read_spec(self, path: Path) -> tuple[str, dict[str, Any]]:
+        return next(iter(self._read_json(path).items()))
+
+    def _read_json(self, path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_bytes())
+        except OSError as error:
+            raise SpecError(f"{self.path} is not a run folder: cannot read {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise SpecError(f"{path} is damaged: {error}.") from None
+        if not content or not isinstance(content, dict):
+            raise SpecError(f"{path} is damaged: it should hold a JSON object with keys.")
+        return content
+
+
+def select(rows: pd.DataFrame, *aeb: int) -> pd.DataFrame:
+    """The rows of an (a, e), or of an (a, e, b)."""
+    return rows[np.logical_and.reduce([rows[key].to_numpy() == index for key, index in zip(BODY, aeb, strict=False)])]
+
+
+def finite(cells: pd.Series) -> pd.Series:
+    """Numbers, with NaN for all else."""
+    numbers = pd.to_numeric(cells, errors="coerce").astype(float)
+    return numbers.where(np.isfinite(numbers))
+
+
+def _read_csv(path: Path) -> pd.DataFrame:
+    """Whole lines only: a session that is running, or was killed, may have written part of the last."""
+    data = path.read_bytes() if path.is_file() else b""
+    data = data[: data.rfind(b"\n") + 1]
+    if not data.strip():
+        return pd.DataFrame()
+    return pd.read_csv(io.BytesIO(data), low_memory=False)
+
+
+def _joined(parts: Iterable[pd.DataFrame], keys: Sequence[str], columns: Sequence[str]) -> pd.DataFrame:
+    """One table with the integer `keys` and at least the `columns`."""
+    rows = pd.concat([part for part in parts if len(part)] or [pd.DataFrame()], ignore_index=True)
+    rows = rows.reindex(columns=list(dict.fromkeys([*keys, *columns, *rows.columns])))
+    return pd.DataFrame({name: rows[name].astype(int) if name in keys else finite(rows[name]) for name in rows.columns})

@@ -1,0 +1,37 @@
+"""What was run: the sessions, the spec and the versions."""
+
+import json
+from collections.abc import Iterator
+
+from slm_lab.analysis.page import BLANK, Block, Listing, Note, Table, clipped, first_of, number
+from slm_lab.analysis.run import Run
+
+MAX_SESSIONS = 100
+MAX_SPEC_LENGTH = 50_000
+
+
+def sessions(run: Run) -> Iterator[Block]:
+    rows = [
+        [
+            f"t{entry['trial']}/s{entry['session']}",
+            clipped(": ".join(filter(None, [entry.get("status", "finished"), entry.get("error")])), 300),
+            str(entry["seed"]),
+            *(
+                BLANK if entry.get(key) is None else number(entry[key])
+                for key in ("frames", "updates", "train_seconds")
+            ),
+        ]
+        for entry in run.headline[:MAX_SESSIONS]
+    ]
+    if rows:
+        yield Table(["Session", "Status", "Seed", "Frames", "Updates", "Seconds of training"], rows, (0, 1))
+        yield from first_of(MAX_SESSIONS, len(run.headline), "sessions")
+
+
+def spec(run: Run) -> Iterator[Block]:
+    specs = {"spec.json": run.spec} | ({f"t{run.trial}/spec.json": run.trial_spec} if run.search else {})
+    for title, content in specs.items():
+        yield Listing(title, clipped(json.dumps({run.name: content}, indent=2, ensure_ascii=False), MAX_SPEC_LENGTH))
+    versions = run.summary.get("versions", {}) | {"commit": run.summary.get("git_commit")}
+    if known := [f"{name} {version}" for name, version in versions.items() if version]:
+        yield Note(" · ".join(known))
