@@ -14,7 +14,7 @@ from slm_lab.analysis.plots import render
 from slm_lab.analysis.run import Run
 from slm_lab.analysis.sections import comparison, learning, provenance, scores, search, training
 from slm_lab.analysis.tables import curves_table, metrics_table
-from slm_lab.storage.run_folder import write_atomically
+from slm_lab.storage.files import write_atomically
 
 log = logging.getLogger(__name__)
 
