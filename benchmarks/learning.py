@@ -15,6 +15,7 @@ import pandas as pd
 from lab import ROOT, print_table, train_once
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+
 from slm_lab.analysis.metrics import interquartile_mean
 
 

@@ -33,17 +33,19 @@ QUICK = {
     "Random": {},
 }
 LEARNERS = [name for name in QUICK if name != "Random"]
+# These are learners from above, on another net or with another critic.
+QUICK |= {"HydraDQN": _Q, "MultitaskDQN": _Q, "MAPPO": QUICK["PPO"]}
 
 
 def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=None, body=None, **env_keys):
-    """A spec as a dict. `env` is a class of tests.envs, or any name with a dash in it."""
+    """A spec as a dict. `env` is a class of tests.envs, or any name with a dash or a colon in it."""
     own = with_defaults(QUICK.get(algorithm, {}), with_defaults({"algorithm": {}}, agent or {}))
     own["algorithm"] = {"name": algorithm, **own["algorithm"]}
-    if own.get("net", {}).get("type", "MLPNet").removeprefix("Dueling") != "MLPNet":
+    if not own.get("net", {}).get("type", "MLPNet").endswith("MLPNet"):
         own["net"] = {key: value for key, value in own["net"].items() if key != "hid_layers"}
     return {
         "agent": own,
-        "env": {"name": env if "-" in env else f"tests.envs:{env}", "max_frame": frames, **env_keys},
+        "env": {"name": env if "-" in env or ":" in env else f"tests.envs:{env}", "max_frame": frames, **env_keys},
         "body": body or {},
         "meta": {
             "seed": 0,

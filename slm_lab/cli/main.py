@@ -69,7 +69,14 @@ def run(
       slm-lab eval@latest --episodes 100
     """
     with _exit_status():
-        options = {"set": assignments, "var": variables, "out": out, "trial": trial, "session": session, "agent": agent}
+        options: dict[str, Any] = {
+            "set": assignments,
+            "var": variables,
+            "out": out,
+            "trial": trial,
+            "session": session,
+            "agent": agent,
+        }
         options |= {"checkpoint": checkpoint, "episodes": episodes, "seed": seed, "video": video, "with": others}
         request = Request(arguments, options)
         with _standard_output(reserved=as_json) as output:

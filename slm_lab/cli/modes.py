@@ -9,7 +9,6 @@ from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
 from slm_lab.experiment.playback import Playback
-from slm_lab.experiment.resolve import announce
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec, load_spec
 from slm_lab.experiment.trial import Trial
@@ -42,7 +41,9 @@ def _given_spec(request: Request) -> Spec | None:
 def _prepare(request: Request) -> Any:
     kind: Any = Trial
     if request.mode == "search":
-        from slm_lab.experiment.search.experiment import Experiment as kind  # type: ignore[no-redef]
+        from slm_lab.experiment.search.experiment import Experiment
+
+        kind = Experiment
     spec = _given_spec(request)
     if request.run:
         extra = {"fall_back": True} if request.options["checkpoint"] else {}
@@ -60,8 +61,7 @@ def _check(request: Request) -> dict[str, Any]:
 
         plan = Plan(spec)
         search = {"search": {"trials": plan.trials, "parameters": [own.name for own in plan.parameters]}}
-    with closing(Session(spec)) as session:
-        announce(session.spec.replace(search={}))
+    with closing(Session(spec.replace(search={}))) as session:
         return printing.inspect(session) | search
 
 

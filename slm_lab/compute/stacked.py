@@ -73,9 +73,11 @@ def _trace(function: Functional) -> tuple[Any, list[int]]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     aten = torch.ops.aten
+    rewrites: Any = {aten.copy.default: lambda old, new, *_: new.to(old.dtype).expand(old.shape)}  # `vmap` lacks it
     examples: list[Tensor] = [tensor.clone() for tensor in function.arguments]
     with torch.random.fork_rng(devices=[]):
-        graph = make_fx(torch.func.functionalize(make_fx(lambda *given: function(*given))(*examples)))(*examples)
+        pure = torch.func.functionalize(make_fx(lambda *given: function(*given))(*examples))
+        graph = make_fx(pure, rewrites)(*examples)
     graph.graph.eliminate_dead_code()
     for node in graph.graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):

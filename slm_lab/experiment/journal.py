@@ -103,7 +103,7 @@ class Journal:
             rows = pd.read_csv(
                 self._tables[name].path, float_precision="round_trip", keep_default_na=False, na_values=""
             )
-            columns = {key: column.to_numpy() for key, column in rows.items()}
+            columns = {str(key): column.to_numpy() for key, column in rows.items()}
             for own in self._logs:
                 own.load(name, columns)
             if self._board and len(rows):
@@ -125,7 +125,7 @@ class Journal:
         if not logs:
             return
         self.write_episodes()
-        reports = {}
+        reports: dict[Any, dict[str, Any]] = {}
         for a in dict.fromkeys(own.group.a for own in logs):
             groups = [own.group for own in logs if own.group.a == a]
             reports |= dict(zip(groups, map(self._renamed, self._algorithms[a].reports(groups)), strict=True))

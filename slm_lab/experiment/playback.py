@@ -86,7 +86,8 @@ class Playback:
             policy = self._run.policy(entry, self._checkpoint)
             if len(policy["agents"]) != len(spec.agent):
                 raise SpecError(f"the run has {len(policy['agents'])} agents, and the spec {len(spec.agent)}")
-            own_seed, bodies = derive_seed(entry["seed"] if seed is None else seed, "playback"), []
+            own_seed = derive_seed(entry["seed"] if seed is None else seed, "playback")
+            bodies: list[dict[str, Any]] = []
             with torch_settings(entry["threads"]), spec.explaining():
                 algorithms = [unpack_agent(saved) for saved in policy["agents"]]
                 for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):

@@ -54,8 +54,12 @@ def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
 
 def check_search_changes(earlier: Spec, spec: Spec) -> None:
     """Trials must stay comparable, so only how many there are and where they run may change."""
-    blocks = (own.to_json(listed=True) | {"spec_params": own.written.get("spec_params")} for own in (earlier, spec))
-    fixed = [own for own in _differences(*blocks, ()) if own[0][:2] not in [("meta", key) for key in _FREE_SEARCH_KEYS]]
+    before, after = (
+        own.to_json(listed=True) | {"spec_params": own.written.get("spec_params")} for own in (earlier, spec)
+    )
+    fixed = [
+        own for own in _differences(before, after, ()) if own[0][:2] not in [("meta", key) for key in _FREE_SEARCH_KEYS]
+    ]
     _refuse(spec, fixed, "Start a new search for that.")
 
 

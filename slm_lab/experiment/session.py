@@ -12,7 +12,7 @@ from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler, torch_settings
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
 from slm_lab.experiment.journal import Stopwatch
-from slm_lab.experiment.resolve import resolve
+from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
@@ -73,6 +73,8 @@ class Session:
             self.loop = Loop(self.aeb_space, self.agents, self.envs)
             self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
             on_failure.pop_all()
+        if processes is None:  # and not again for each session that a trial hands out
+            announce(self.spec)
 
     def run(self) -> dict[str, Any]:
         """Train, and return the run's summary."""

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,7 @@ class Training:
         self._stopping = self._pausing = True
         return at_once
 
-    def steps(self) -> Iterator[None]:
+    def steps(self) -> Generator[None, None, None]:
         """A stop raises KeyboardInterrupt, after saving."""
         session = self.session
         session.has_run = True

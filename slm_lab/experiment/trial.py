@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
 from slm_lab.experiment.record import Record
-from slm_lab.experiment.resolve import announce
 from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit
 from slm_lab.experiment.runner import Job, saved_starts
 from slm_lab.experiment.session import Session
@@ -35,7 +34,6 @@ class Trial:
         self.record: Record | None = None
         self._resumed: SavedRun | None = None
         self._fall_back = self._changed = False
-        announce(self.spec)
 
     @classmethod
     def resume(

@@ -9,7 +9,7 @@ from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler
 from slm_lab.env.base import Env, Purpose
 from slm_lab.rollout.evaluation import Evaluator
-from slm_lab.space.rows import join
+from slm_lab.space.rows import Columns, join
 from slm_lab.space.seeds import derive_seed
 
 COLUMNS = ("a", "e", "b", "episodes", "total_reward")
@@ -23,7 +23,7 @@ def random_returns(env: Env, purpose: Purpose, max_t: int) -> list[tuple[int, in
     # Without seats, one body stands for all.
     seating = env.seating if env.has_seats else env.seating.one_body()
     with closing(Evaluator(players, env.settings, env.e, seating, purpose, _ROUND, max_t)) as evaluator:
-        rounds = []
+        rounds: list[Columns] = []
         while len(rounds) < _EPISODES / _ROUND and sum(own["length"].sum() for own in rounds) < _STEPS:
             rounds.append(evaluator.run(derive_seed(purpose.seed, len(rounds))))
     episodes, rows = join(rounds), []

@@ -26,10 +26,11 @@ class _Graph(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.learner: Any = policy.learner
+        learner: Any = policy.learner
+        self.learner: Any = learner
         self._states, self._actions = policy.group.states, policy.group.actions
         self._masked = "mask" in policy.group.rows.percept
-        self._carries = {net.carry_key: net.carry_size for net in self.learner.acting_carriers}
+        self._carries = {net.carry_key: net.carry_size for net in learner.acting_carriers}
         self._widths = [1, (self._states.frames - 1) * self._states.frame_width, *self._carries.values()]
         self._remembers = sum(self._widths) > 1
 

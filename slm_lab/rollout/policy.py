@@ -106,7 +106,8 @@ def distinct_bodies(
     saved: dict[str, Any], bodies: list[tuple[dict[str, Any], int]]
 ) -> list[tuple[dict[str, Any], int]]:
     """One of these bodies for each policy among them."""
-    settings, first = saved["settings"], {}
+    settings = saved["settings"]
+    first: dict[Any, tuple[dict[str, Any], int]] = {}
     by_env = (settings["net"] or {}).get("type") == "HydraMLPNet" or settings["algorithm"].get("centralized_critic")
     for packed, b in bodies:
         traits = {key: value for key, value in packed.items() if key not in ("e", "slots", "seats", "env")}

@@ -78,7 +78,7 @@ def spec_params(spec: Mapping[str, Any]) -> dict[str, list[Any]]:
 def fill_first_params(spec: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The spec with each of its `spec_params` at its first value, and those values."""
     first = {name: values[0] for name, values in spec_params(spec).items()}
-    return fill_variables(spec, first), first
+    return fill_variables(spec, first) if first else spec, first
 
 
 def apply_overrides(spec: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:

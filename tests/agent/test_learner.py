@@ -19,13 +19,22 @@ def test_the_target_syncs_on_its_own_count_of_frames(copies, monkeypatch):
     assert syncs == [1.0] * 10
 
 
+def catch_up(session, frame):
+    """Move the target nets as a training at this frame would."""
+    advance(session, frame)
+    algorithm = algorithm_of(session)
+    algorithm.learn = lambda: None
+    algorithm.train_now()
+    return algorithm
+
+
 def test_polyak_counts_frames_and_weighs_the_online_net():
     net = {"update_type": "polyak", "polyak_coef": 0.5, "update_frequency": 2}
     session = play(blocks("DQN", num_envs=4, agent={"net": net}), frames=4)
-    algorithm = algorithm_of(session)
+    algorithm = catch_up(session, 4)
     algorithm.optimizers[0].weights.flat.fill_(1)
     algorithm.target.weights.flat.zero_()
-    advance(session, 8)
+    catch_up(session, 8)
     assert algorithm.target.net.head.bias.tolist() == [0.75, 0.75]
 
 
@@ -162,11 +171,11 @@ def test_running_statistics_never_move_between_acting_and_learning(net, keys):
 
 def test_each_target_follows_its_own_nets_settings():
     session = play(blocks("TD3", "Pendulum-v1", agent={"critic_net": {"polyak_coef": 0.5}}), 1)
-    td3 = algorithm_of(session)
+    td3 = catch_up(session, 1)
     for optimizer, target in zip(td3.optimizers, (td3.target_actor, td3.target_critics), strict=True):
         optimizer.weights.flat.fill_(1)
         target.weights.flat.zero_()
-    advance(session, 2)
+    catch_up(session, 2)
     assert [td3.target_actor.weights.flat[0], td3.target_critics.weights.flat[0]] == pytest.approx([0.05, 0.5])
 
 

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,7 +162,9 @@ def test_running_moments_are_those_of_the_whole_stream(pieces):
 
 
 def test_each_environments_rewards_are_scaled_on_their_own():
-    scaler = RewardScaler([1, 1], [10.0, "sign"], [True, False], gamma=0.5)
+    scaler = RewardScaler(gamma=0.5)
+    scaler.add_rows(1, 0, SimpleNamespace(reward_scale=10.0, normalize_reward=True))
+    scaler.add_rows(1, 1, SimpleNamespace(reward_scale="sign", normalize_reward=False))
     for ended in (False, True, False):
         step = {"reward": np.array([-2.0]), "terminated": np.array([False]), "truncated": np.array([ended])}
         arrived = [scaler.on_arrival(row, step | {"row": np.array([row])})["reward"][0] for row in range(2)]

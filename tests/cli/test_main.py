@@ -61,7 +61,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path):
         (("dmeo.json", "ppo_cartpole", "train"), 'Did you mean "demo.json"?'),
         ((*DEMO, "trian"), 'Did you mean "train"?'),
         ((*DEMO, "train", "--set", "oops"), "--set takes NAME=VALUE"),
-        (DEMO, "expected SPEC_FILE SPEC_NAME MODE"),
+        (DEMO, "expected [SPEC_FILE SPEC_NAME] MODE"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_status_2(arguments, message, tmp_path):
@@ -120,7 +120,7 @@ def test_a_signal_saves_if_it_can_and_leaves_no_child(number, tmp_path):
     if number != signal.SIGKILL:
         assert status == 130
         assert json.loads((tmp_path / "run" / "summary.json").read_text())["status"] == "interrupted"
-        assert (log.parent / "checkpoint" / "weights.safetensors").exists()
+        assert (log.parent / "checkpoint" / "last.safetensors").exists()
 
 
 def test_a_terminal_gets_a_live_display(tmp_path):
@@ -133,6 +133,6 @@ def test_a_terminal_gets_a_live_display(tmp_path):
             while chunk := os.read(near, 4096):
                 shown += chunk
         os.close(near)
-        assert b"Learning curve:" in process.stdout.read()
+        assert b"Report:" in process.stdout.read()
     assert b"\x1b[" in shown
     assert b"of 500 frames" in shown

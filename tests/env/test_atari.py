@@ -53,7 +53,7 @@ def test_arguments_that_would_change_the_scores_are_refused():
 
 
 def test_a_policy_that_never_fires_still_finishes_breakout():
-    [episodes] = (
+    episodes = (
         session_of(blocks("tests.components:Recorder", "BreakoutNoFrameskip-v4", meta={"eval_episodes": 1}))
         .evaluators[0]
         .run(0)

@@ -123,7 +123,7 @@ def test_a_recorded_episode_is_what_plain_gymnasium_gives():
 
     seen = algorithm_of(play(blocks(RECORDER, "FrozenLake-v1", 2))).transitions()
     env = gymnasium.make("FrozenLake-v1")
-    cells = [env.reset(seed=derive_seed(derive_seed(0, "env", 0), 0))[0], env.step(0)[0], env.step(0)[0]]
+    cells = [env.reset(seed=derive_seed(derive_seed(0, "env", 0), 0, 0))[0], env.step(0)[0], env.step(0)[0]]
     assert [*seen["state"].argmax(1), seen["next_state"][-1].argmax()] == cells
 
 

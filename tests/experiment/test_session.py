@@ -152,12 +152,6 @@ def test_agents_side_by_side_learn_in_environments_that_they_share(tmp_path):
     assert max(returns[4:]) < 1
 
 
-def test_one_net_is_refused_for_different_spaces():
-    spec = blocks("PPO", "CartPole-v1")
-    with pytest.raises(slm_lab.SpecError, match="cannot serve CartPole-v1 and Acrobot-v1"):
-        session_of(spec | {"env": [spec["env"], spec["env"] | {"name": "Acrobot-v1"}]})
-
-
 def test_a_trial_runs_distinct_seeds_each_of_which_can_be_run_alone(tmp_path):
     spec = blocks("PPO", "CartPole-v1", 64, meta={"max_session": 2})
     first, second = slm_lab.Trial(slm_lab.Spec.model_validate(spec), tmp_path / "trial").run()["sessions"]

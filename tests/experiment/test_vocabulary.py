@@ -3,6 +3,7 @@ import pytest
 import slm_lab
 from tests.support import algorithm_of, blocks, play, session_of
 
+SEARCH = {"agent.algorithm.gamma__uniform": [0.9, 1]}
 ROLES = {"actor_optim_spec": {"name": "RMSprop", "lr": 0.1}, "critic_optim_spec": {"name": "Adam", "lr": 0.2}}
 
 
@@ -28,10 +29,12 @@ def test_prefixed_keys_go_to_their_nets(net, optimizers, caplog):
 def test_plumbing_is_listed_and_a_missing_gpu_is_a_notice(caplog):
     algorithm = {"name": "PPO", "action_pdtype": "default", "explore_var_spec": None}
     session_of(
-        spec_with(algorithm, {"gpu": True, "polyak_coef": 0.5}, meta={"distributed": False, "max_trial": 4}, search={})
+        spec_with(
+            algorithm, {"gpu": True, "polyak_coef": 0.5}, meta={"distributed": False, "num_gpus": 4}, search=SEARCH
+        )
     )
-    listed = "search, meta.distributed, meta.max_trial, agent.algorithm.action_pdtype, agent.algorithm.explore_var_spec"
-    assert f"no effect here: {listed}, agent.net.polyak_coef." in caplog.text
+    listed = "meta.distributed, meta.num_gpus, agent.algorithm.action_pdtype, agent.algorithm.explore_var_spec"
+    assert f"no effect here: {listed}, search, agent.net.polyak_coef." in caplog.text
     assert "run on the CPU" in caplog.text
 
 

@@ -11,7 +11,8 @@ COUNTS = st.lists(st.integers(1, 4), min_size=1, max_size=4)
 
 
 def resolve(agents, envs, **block):
-    return BodySettings.parse(block).resolve(agents, envs)
+    counts = BodySettings.parse(block).counts(agents, envs)
+    return [(a, e, b) for (a, e), count in counts.items() for b in range(count)]
 
 
 @given(st.integers(1, 4), COUNTS)

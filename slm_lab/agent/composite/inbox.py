@@ -1,5 +1,7 @@
 """Transitions that wait until their body has a use for them."""
 
+from typing import Any
+
 import numpy as np
 
 from slm_lab.space.rows import Columns
@@ -38,12 +40,12 @@ class Inbox:
         count, self.count[body] = self.count[body], 0
         return {name: column[body, :count] for name, column in self.columns.items()}
 
-    def get_state(self) -> dict[str, object]:
+    def get_state(self) -> dict[str, Any]:
         waiting = np.arange(self._room) < self.count[:, None]
         columns = {name: column[waiting] for name, column in self.columns.items()}
         return {"count": self.count, "patience": self.patience, "columns": columns}
 
-    def set_state(self, state: dict[str, Columns]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         self.count[:], self.patience[:] = state["count"], state["patience"]
         if state["columns"]:
             self._allocate(state["columns"])

@@ -104,7 +104,8 @@ class TurnGame(Game):
         return self._next_turn()
 
     def _next_turn(self) -> list[News]:
-        env, ended, self.due = self.env, [], []
+        env, self.due = self.env, []
+        ended: list[News] = []
         while env.agents and not self.due:
             news = News(env.agent_selection, *env.last())
             if not (news.terminated or news.truncated):

@@ -12,7 +12,6 @@ from optuna.trial import TrialState
 
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
 from slm_lab.experiment.record import Record
-from slm_lab.experiment.resolve import announce
 from slm_lab.experiment.resume import check_search_changes
 from slm_lab.experiment.runner import Job, Update, saved_starts
 from slm_lab.experiment.search.plan import Plan
@@ -38,7 +37,6 @@ class Experiment:
         self._left: dict[int, int] = {}  # how many sessions each open trial still waits for
         self._endings: dict[int, tuple[TrialState, str | None]] = {}  # of open trials that will not complete
         self._confirming = False
-        announce(self.plan.example)
 
     @classmethod
     def resume(
@@ -162,7 +160,9 @@ class Experiment:
         assert self.record
         del self._left[number]
         state, error = self._endings.pop(number, (TrialState.COMPLETE, None))
-        values = [self.record.entry(number, index).get("value") for index in range(self.plan.meta.max_session)]
+        values: list[Any] = [
+            self.record.entry(number, index).get("value") for index in range(self.plan.meta.max_session)
+        ]
         if state == TrialState.COMPLETE and not np.isfinite(np.array(values, float)).all():
             state, error = TrialState.FAIL, f"it gave no value for the objective, {self.plan.meta.objective.key}"
         value = float(np.mean(values)) if state == TrialState.COMPLETE else None

@@ -1,6 +1,7 @@
 """How a search's trials rank: `trials.csv`, the leaders and the winner."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -59,15 +60,15 @@ class Standings:
         write_atomically(path / "best_spec.json", (path / f"t{best.number}" / "spec.json").read_bytes())
 
     def write(self) -> None:
-        names, frames, sessions = self._about["parameters"], {}, {}
+        names, frames, sessions = self._about["parameters"], Counter[int](), Counter[int]()
         for entry in self._record.entries():
             if not entry["confirmation"]:
-                frames[entry["trial"]] = frames.get(entry["trial"], 0) + entry["frames"]
-                sessions[entry["trial"]] = sessions.get(entry["trial"], 0) + 1
+                frames[entry["trial"]] += entry["frames"]
+                sessions[entry["trial"]] += 1
         rows = [
             [
                 *(trial.number, _STATES[trial.state], trial.value, self._confirmed(trial.number)),
-                *(sessions.get(trial.number, 0), frames.get(trial.number, 0), trial.user_attrs.get("error")),
+                *(sessions[trial.number], frames[trial.number], trial.user_attrs.get("error")),
                 *(trial.params.get(name) for name in names),
             ]
             for trial in self._ranked()
