@@ -14,3 +14,9 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def _own_compile_cache(tmp_path_factory):
     os.environ.setdefault("SLM_LAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """A report takes longer than a tiny run."""
+    monkeypatch.setattr("slm_lab.experiment.record.Record._write_report", lambda _: None)

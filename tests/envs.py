@@ -1,6 +1,7 @@
 """Tiny environments with known answers. Specs name them as `tests.envs:Name`."""
 
 import os
+import sys
 import time
 
 import gymnasium
@@ -85,6 +86,10 @@ class Faulty(Counter):
                 raise ZeroDivisionError("the physics broke")
             if self.fault == "exit":
                 os._exit(3)
+            if self.fault == "quit":
+                sys.exit(0)
+            if self.fault == "hang":
+                time.sleep(1000)
             kind, value = self.fault.split(":")
             observation, reward = (observation, float(value)) if kind == "reward" else (ONE * float(value), reward)
         return observation, reward, *rest
@@ -115,6 +120,19 @@ class SelfSampling(Slow):
 
     def observe(self):
         return self.scale * self.observation_space.sample()
+
+
+class Unrepeatable(Counter):
+    def observe(self):
+        return ONE * os.urandom(1)[0] + os.urandom(1)[0] / 256
+
+
+class CountsEpisodes(Counter):
+    episodes = 0
+
+    def reset(self, **options):
+        self.episodes += 1
+        return super().reset(**options)
 
 
 class OldStyle(Counter):

@@ -58,6 +58,11 @@ def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=N
     }
 
 
+def game(algorithm, env, frames=2000, **keys):
+    """The same for PettingZoo. `env` is a class of tests.games, or an id."""
+    return blocks(algorithm, env if "-" in env else f"tests.games:{env}", frames, **{"kind": "pettingzoo", **keys})
+
+
 def session_of(spec, out=None):
     return slm_lab.Session(slm_lab.Spec.parse(spec), out)
 

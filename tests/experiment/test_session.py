@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.numpy
 
 import slm_lab
 from slm_lab.experiment import resolve
+from slm_lab.storage.archive import read_archive
 from tests.support import algorithm_of, blocks, session_of
 
 RECORDER = "tests.components:Recorder"
@@ -55,9 +55,8 @@ def test_the_run_folder_holds_what_python_sees(tmp_path):
     assert entry["bodies"][1] == {"aeb": [0, 0, 1], "episodes": 7, "eval_return": 3}
     assert len(pd.read_csv(tmp_path / "curves.csv")) == 6
     assert (tmp_path / "graph" / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
-    np.testing.assert_equal(
-        safetensors.numpy.load_file(tmp_path / "t0/s0/checkpoint/weights.safetensors"), session.weights()
-    )
+    saved = read_archive(tmp_path / "t0/s0/checkpoint/last.safetensors")
+    np.testing.assert_equal(saved["agents"][0]["weights"], session.agents[0].algorithm.weights())
 
 
 def test_the_recorded_spec_gives_the_same_run_though_the_seed_was_drawn(tmp_path):

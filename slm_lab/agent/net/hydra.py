@@ -33,7 +33,7 @@ class HydraSettings(LayerSettings):
             raise SpecError("each head needs a layer, and all must end in the same width", "hid_layers")
         for part, given in (("heads", heads), ("tails", tails)):
             if len(given) > 1 and len(given) != count:
-                raise SpecError(f"has {len(given)} {part}, but the agent has {count or 1} tasks", "hid_layers")
+                raise SpecError(f"has {len(given)} {part}, but the agent has {count or 1} task(s)", "hid_layers")
         return self.replace(hid_layers=([heads[index % len(heads)]], trunk, tails and [tails[index % len(tails)]]))
 
     def multiplications(self) -> int:
