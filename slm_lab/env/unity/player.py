@@ -1,0 +1,164 @@
+"""One player or editor, from its launch to its end."""
+
+import atexit
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlagents_envs.base_env import ActionTuple
+from mlagents_envs.environment import UnityEnvironment
+from mlagents_envs.side_channel import DefaultTrainingAnalyticsSideChannel
+from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+
+from slm_lab.env.unity.process import PlayerProcess, find_player
+from slm_lab.env.unity.server import HOST, PlayerLost, Server
+from slm_lab.env.unity.settings import Sampler, UnitySettings
+from slm_lab.space.seeds import derive_seed
+from slm_lab.spec.errors import RunError
+
+log = logging.getLogger(__name__)
+
+_QUIT_SECONDS = 5.0
+# Training has the settings of Unity's own trainer. A fixed capture rate would detach the game from the clock.
+_TRAINING = {"width": 84, "height": 84, "target_frame_rate": -1, "capture_frame_rate": 60}
+_WATCHING = {"width": 1280, "height": 720, "target_frame_rate": 60, "capture_frame_rate": 0, "time_scale": 1.0}
+
+Report = dict[str, Any]  # for each behaviour, its agents' AgentInfoProto messages
+
+
+class _Protocol(UnityEnvironment):
+    """A `UnityEnvironment` on the lab's server. It shakes hands and writes the messages that go to the player."""
+
+    def __init__(self, server: Server, seed: int, channels: list[Any]) -> None:
+        self._server = server
+        try:
+            # Given an analytics channel, it does not fill one of its own with facts about this machine.
+            super().__init__(
+                None, 0, server.port, seed, side_channels=[*channels, DefaultTrainingAnalyticsSideChannel()]
+            )
+        finally:
+            atexit.unregister(self._close)
+
+    def reset_input(self) -> Any:
+        return self._generate_reset_input()
+
+    def step_input(self, actions: Mapping[str, tuple[Any, Any]]) -> Any:
+        # It reads only the number of deciding agents from its record of the last step.
+        self._env_state = actions
+        return self._generate_step_input({name: ActionTuple(*parts) for name, parts in actions.items()})
+
+    def _get_communicator(self, *_: object) -> Server:
+        return self._server
+
+    def _send_academy_parameters(self, parameters: Any) -> Any:
+        """The handshake takes two calls. The version is checked between them, in case the player hangs up."""
+        greeting = self._server.receive("before it connected")
+        self._server.send({"rl_initialization_input": parameters})
+        player = greeting.rl_initialization_output
+        if not self._check_communication_compatibility(player.communication_version, self.API_VERSION, ""):
+            raise PlayerLost(
+                f"speaks version {player.communication_version} of the ML-Agents protocol, and the lab "
+                f"{self.API_VERSION}. The first numbers must match: build it with a com.unity.ml-agents that does"
+            )
+        self._server.receive("in the middle of the handshake")
+        return greeting
+
+
+class Player:
+    """Starts at once. The first `reset` waits for it, so that several can start side by side.
+
+    Call `receive` after each `reset` or `step`. A player that is `shown` has graphics, and runs at normal speed.
+    """
+
+    def __init__(self, settings: UnitySettings, seed: int, shown: bool) -> None:
+        self.settings, self._seed, self._shown = settings, seed, shown
+        self.behaviours: dict[str, Any] = {}  # the BrainParametersProto of each, which a player sends only once
+        self._protocol: _Protocol | None = None
+        self._process: PlayerProcess | None = None
+        self._busy = False  # it has not answered the latest command
+        self._closed = False
+        executable = None if settings.name is None else find_player(settings.name)
+        self._server = Server(0 if executable else settings.port, settings.timeout, self._ending)
+        self.port = self._server.port
+        if executable:
+            self._launch(executable)
+        else:
+            log.warning("Press Play in the Unity editor. The lab is waiting for it on %s:%d.", HOST, self.port)
+
+    def reset(self) -> None:
+        if self._busy:  # an evaluation was interrupted in the middle of a step
+            self.receive()
+        with self._explaining():
+            self._protocol = self._protocol or _Protocol(self._server, self._seed, self._channels())
+        self._send(self._protocol.reset_input(), "during a reset")
+
+    def step(self, actions: Mapping[str, tuple[Any, Any]]) -> None:
+        """For each behaviour, the continuous and the discrete actions, in the order in which its agents asked."""
+        assert self._protocol
+        self._send(self._protocol.step_input(actions), "during a step")
+
+    def receive(self) -> Report:
+        with self._explaining():
+            output = self._server.receive(self._when)
+        self._busy = False
+        for behaviour in output.rl_initialization_output.brain_parameters:
+            self.behaviours[behaviour.brain_name] = behaviour
+        agents = output.rl_output.agentInfos
+        return {name: agents[name].value for name in sorted(agents) if agents[name].value}
+
+    def close(self, patience: float = _QUIT_SECONDS) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self._server.close()
+        finally:
+            if self._process:
+                self._process.close(patience if self._protocol and not self._busy else 0)
+
+    def _send(self, inputs: Any, when: str) -> None:
+        self._busy, self._when = True, when
+        self._server.send(inputs)
+
+    def _launch(self, executable: Path) -> None:
+        headless = [] if self._shown or self.settings.graphics else ["-nographics", "-batchmode"]
+        try:
+            self._process = PlayerProcess(
+                executable, [*headless, "--mlagents-port", str(self.port), *self.settings.args]
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def _channels(self) -> list[Any]:
+        """The engine's configuration and the environment parameters. They travel with the first reset."""
+        engine, parameters = EngineConfigurationChannel(), EnvironmentParametersChannel()
+        engine.set_configuration_parameters(
+            **(_WATCHING if self._shown else _TRAINING | {"time_scale": self.settings.time_scale})
+        )
+        for key, value in self.settings.parameters.items():
+            if not isinstance(value, Sampler):
+                parameters.set_float_parameter(key, value)
+            elif value.uniform:
+                parameters.set_uniform_sampler_parameters(key, *value.uniform, derive_seed(self._seed, key))
+            elif value.gaussian:
+                parameters.set_gaussian_sampler_parameters(key, *value.gaussian, derive_seed(self._seed, key))
+        return [engine, parameters]
+
+    def _ending(self) -> str | None:
+        return self._process.ending() if self._process else None
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except PlayerLost as error:
+            if self._process:
+                message = f"the player {error}. {self._process.log_tail()}"
+            else:
+                message = f"the editor {error}. Its Console window may say why."
+            self.close(patience=0)
+            raise RunError(message) from None
