@@ -1,12 +1,15 @@
 """Specs for the stand-in player, and reading what it recorded."""
 
+import csv
 import json
 import socket
 import time
+from contextlib import closing, contextmanager
 
 import psutil
 
-from tests.support import blocks
+from slm_lab.experiment.training import Training
+from tests.support import blocks, session_of
 from tests.unity.standin import build
 
 
@@ -63,3 +66,54 @@ def free_port():
 
 def spec_of(env, algorithm="Random", **others):
     return blocks(algorithm, frames=env["max_frame"], **others) | {"env": env}
+
+
+def episodes_sent(player):
+    """The episodes in a ledger: behaviour, last step, decisions, return, whether it terminated, and id."""
+    running, finished = {}, []
+    for step in player["steps"]:
+        running = running if step["step"] else {}
+        for name, id, reward, done, interrupted in sorted(step["sent"], key=lambda sent: not sent[3]):
+            decisions, total = running.pop(id, (0, 0.0))
+            if done:
+                finished.append((name, step["step"], decisions, total + reward, not interrupted, id))
+            else:
+                running[id] = decisions + 1, total + reward
+    return finished
+
+
+def episodes_logged(session):
+    """The same, from the lab's `episodes.csv`, with b in place of the id."""
+    seats = {body.aeb: body.seat for body in session.aeb_space.bodies}
+    logged = []
+    for row in csv.DictReader((session.out / "episodes.csv").read_text().splitlines()):
+        a, e, b, frame, length = (int(row[key]) for key in ("a", "e", "b", "frame", "length"))
+        logged.append((seats[a, e, b], frame, length, float(row["total_reward"]), row["terminated"] == "True", b))
+    return logged
+
+
+@contextmanager
+def started(spec):
+    with closing(session_of(spec)) as session:
+        session.loop.reset(session.seed)
+        yield session
+
+
+def trained(spec, folder):
+    """A session that has trained, or resumed, in this folder. Unlike `run`, it makes no baseline and no report."""
+    folder.mkdir(exist_ok=True)
+    with closing(session_of(spec, folder)) as session:
+        list(Training(session, folder).steps())
+    return session
+
+
+def transitions(session):
+    """Tick to the end of the budget. Returns a dict for each transition, with the `b` of its body."""
+    steps = []
+    while not session.clocks[0].spent:
+        session.loop.tick()
+        for body in session.aeb_space.bodies:
+            columns = body.transitions or {"row": ()}
+            for index in range(len(columns["row"])):
+                steps.append({name: column[index] for name, column in columns.items()} | {"b": body.aeb[2]})
+    return steps

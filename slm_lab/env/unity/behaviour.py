@@ -15,20 +15,30 @@ from mlagents_envs.rpc_utils import behavior_spec_from_proto, process_pixels
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import Columns, Extras
-from slm_lab.spec.errors import RunError
+from slm_lab.spec.errors import RunError, SpecError
 
 _CHANNEL_FIRST = [1, 2, 2]  # dimension properties: only the last two suit a convolution
 
 
-class Behaviour:
-    """Described by its parameters and one of its agents. Several observations, or hybrid actions, make a Tuple."""
+def describe(parameters: Any, agent: Any) -> dict[str, Any]:
+    """The arguments of a Behaviour, as plain values, from its parameters and one of its agents."""
+    continuous, branches = behavior_spec_from_proto(parameters, agent).action_spec
+    sensors = [[observation.shape[:], bool(observation.compression_type)] for observation in agent.observations]
+    return {"name": parameters.brain_name, "sensors": sensors, "continuous": continuous, "branches": list(branches)}
 
-    def __init__(self, parameters: Any, agent: Any) -> None:
-        self.name: str = parameters.brain_name
-        self._boxes = [_box(observation) for observation in agent.observations]
-        self.has_pictures = any(box.dtype == np.uint8 for box in self._boxes)
+
+class Behaviour:
+    """Each sensor is a shape, and whether it sends PNG. Several sensors, or hybrid actions, make a Tuple."""
+
+    def __init__(self, name: str, sensors: list[Any], continuous: int, branches: list[int]) -> None:
+        self.name = name
+        self._boxes = [
+            spaces.Box(0, 255, shape, np.uint8) if png else spaces.Box(-np.inf, np.inf, shape) for shape, png in sensors
+        ]
+        self.has_images = any(len(shape) == 3 for shape, _ in sensors)
+        if not sensors or not (continuous or branches):
+            raise SpecError(f"the behaviour {name} has no {'actions' if sensors else 'observations'}")
         self.states = StateCodec(_joined(self._boxes))
-        continuous, branches = behavior_spec_from_proto(parameters, agent).action_spec
         parts: list[spaces.Space] = []
         if branches:
             parts.append(spaces.Discrete(branches[0]) if len(branches) == 1 else spaces.MultiDiscrete(branches))
@@ -59,6 +69,15 @@ class Behaviour:
         branches = len(self.actions.branches)
         return actions[:, branches:].clip(-1, 1), actions[:, :branches]
 
+    def first_legal(self, agents: Sequence[Any]) -> np.ndarray:
+        """An action for each agent that does as little as its mask allows."""
+        actions = np.zeros((len(agents), self.actions.width))
+        for branch, legal in enumerate(
+            np.split(self._masks(agents), self._branch_starts[1:], 1) if self.extras else ()
+        ):
+            actions[:, branch] = legal.argmax(axis=1)
+        return actions
+
     def _masks(self, agents: Sequence[Any]) -> np.ndarray:
         """Unity marks the forbidden actions, and the lab the legal ones. An episode's last mask is stale."""
         choices = sum(self.actions.branches)
@@ -75,13 +94,23 @@ class Behaviour:
         return ~forbidden
 
 
+def picture(agent: Any) -> np.ndarray | None:
+    """An agent's first grey or RGB observation, as RGB bytes with the channels last."""
+    for observation in agent.observations:
+        axis = 0 if _is_channel_first(observation) else -1
+        if len(observation.shape) == 3 and observation.shape[axis] in (1, 3):
+            pixels = np.moveaxis(np.reshape(_values(observation), observation.shape), axis, -1)
+            pixels = pixels if observation.compression_type else (pixels.clip(0, 1) * 255).round()
+            return np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8)
+    return None
+
+
+def _is_channel_first(observation: Any) -> bool:
+    return observation.dimension_properties[:] == _CHANNEL_FIRST
+
+
 def _joined(parts: Sequence[spaces.Space]) -> spaces.Space:
     return parts[0] if len(parts) == 1 else spaces.Tuple(parts)
-
-
-def _box(observation: Any) -> spaces.Box:
-    shape = tuple(observation.shape)
-    return spaces.Box(0, 255, shape, np.uint8) if observation.compression_type else spaces.Box(-np.inf, np.inf, shape)
 
 
 def _values(observation: Any) -> Any:
@@ -89,7 +118,7 @@ def _values(observation: Any) -> Any:
     if not observation.compression_type:
         return observation.float_data.data[:]
     shape = tuple(observation.shape)
-    first = observation.dimension_properties[:] == _CHANNEL_FIRST
+    first = _is_channel_first(observation)
     mapping = observation.compressed_channel_mapping[:]
     pixels = process_pixels(observation.compressed_data, shape[0 if first else 2], mapping)
     pixels = pixels.transpose(2, 0, 1) if first else pixels

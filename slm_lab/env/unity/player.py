@@ -13,6 +13,7 @@ from mlagents_envs.side_channel import DefaultTrainingAnalyticsSideChannel
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
 
+from slm_lab.env.unity.behaviour import describe
 from slm_lab.env.unity.process import PlayerProcess, find_player
 from slm_lab.env.unity.server import HOST, PlayerLost, Server
 from slm_lab.env.unity.settings import Sampler, UnitySettings
@@ -75,12 +76,12 @@ class Player:
 
     def __init__(self, settings: UnitySettings, seed: int, shown: bool) -> None:
         self.settings, self._seed, self._shown = settings, seed, shown
-        self.behaviours: dict[str, Any] = {}  # the BrainParametersProto of each, which a player sends only once
+        self._behaviours: dict[str, Any] = {}  # the BrainParametersProto of each, which a player sends only once
         self._protocol: _Protocol | None = None
         self._process: PlayerProcess | None = None
         self._busy = False  # it has not answered the latest command
         self._closed = False
-        executable = None if settings.name is None else find_player(settings.name)
+        executable = None if settings.exclusive else find_player(settings.name)
         self._server = Server(0 if executable else settings.port, settings.timeout, self._ending)
         self.port = self._server.port
         if executable:
@@ -89,8 +90,6 @@ class Player:
             log.warning("Press Play in the Unity editor. The lab is waiting for it on %s:%d.", HOST, self.port)
 
     def reset(self) -> None:
-        if self._busy:  # an evaluation was interrupted in the middle of a step
-            self.receive()
         with self._explaining():
             self._protocol = self._protocol or _Protocol(self._server, self._seed, self._channels())
         self._send(self._protocol.reset_input(), "during a reset")
@@ -105,9 +104,15 @@ class Player:
             output = self._server.receive(self._when)
         self._busy = False
         for behaviour in output.rl_initialization_output.brain_parameters:
-            self.behaviours[behaviour.brain_name] = behaviour
+            self._behaviours[behaviour.brain_name] = behaviour
         agents = output.rl_output.agentInfos
         return {name: agents[name].value for name in sorted(agents) if agents[name].value}
+
+    def describe(self, name: str, agent: Any) -> dict[str, Any]:
+        """The arguments of the Behaviour of an agent that has reported."""
+        if name not in self._behaviours:
+            raise RunError(f"the player sent agents of {name}, but never that behaviour's parameters")
+        return describe(self._behaviours[name], agent)
 
     def close(self, patience: float = _QUIT_SECONDS) -> None:
         if self._closed:

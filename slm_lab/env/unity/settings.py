@@ -8,7 +8,7 @@ from slm_lab.env.base import EnvSettings
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count, NonNegative, Positive, Real, Settings, either
 
-EDITOR_PORT = 5004
+EDITOR, EDITOR_PORT = "Unity editor", 5004
 
 
 class Sampler(Settings):
@@ -32,7 +32,7 @@ Parameter = Annotated[Real | Sampler, either('a number, {"uniform": [low, high]}
 class UnitySettings(EnvSettings):
     """A Unity player has no constructor, so other keys are refused. Use `parameters` or `args`."""
 
-    name: Annotated[str, Field(min_length=1)] | None = None  # type: ignore[assignment]
+    name: str = Field(EDITOR, min_length=1)
     """The path of a built player. Without one, the lab waits for the editor's Play button."""
     time_scale: Annotated[Positive, Field(le=100)] = 20.0
     """Seconds of game time to a real second. `dev` and `enjoy` use 1."""
@@ -44,7 +44,6 @@ class UnitySettings(EnvSettings):
     """More arguments for the player's command line."""
     port: Annotated[Count, Field(le=65535)] = EDITOR_PORT
     """The port that the editor calls. A built player is given a free one."""
-    timeout: Positive = 60
     group_rewards: bool = True
     """Add the reward of an agent's group to its own."""
     max_absence: Count | None = 10_000
@@ -52,7 +51,7 @@ class UnitySettings(EnvSettings):
 
     @classmethod
     def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
-        return block
+        return block | {"name": EDITOR} if block.get("name") is None else block
 
     @field_validator("kwargs", "info_keys")
     @classmethod
@@ -63,11 +62,11 @@ class UnitySettings(EnvSettings):
 
     @model_validator(mode="after")
     def _suits_the_connection(self) -> Self:
-        if self.name is None and self.num_envs > 1:
+        if self.exclusive and self.num_envs > 1:
             raise SpecError("there is only one editor. Build a player and give its path as name.", "num_envs")
-        if self.name is None and self.args:
+        if self.exclusive and self.args:
             raise SpecError("the editor is not started by the lab, so it cannot be given arguments", "args")
-        if self.name is not None and self.port != EDITOR_PORT:
+        if not self.exclusive and self.port != EDITOR_PORT:
             raise SpecError("is only for the editor. Each built player is given a free port.", "port")
         if "--mlagents-port" in self.args:
             raise SpecError("cannot have --mlagents-port. Each player is given a free port.", "args")
@@ -75,4 +74,4 @@ class UnitySettings(EnvSettings):
 
     @property
     def exclusive(self) -> bool:
-        return self.name is None
+        return self.name == EDITOR
