@@ -62,7 +62,7 @@ def compare_speed(player: Path) -> None:
 
 
 def learn(player: Path, task: str, seeds: int) -> dict[str, str]:
-    agent, scene, frames, _ = TASKS[task]
+    agent, scene, frames = TASKS[task]
 
     def returns(agent: Any, frames: int, seed: int) -> list[float]:
         with tempfile.TemporaryDirectory() as out:

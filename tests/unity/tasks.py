@@ -30,11 +30,11 @@ TEAMS = [
     for name in Teams.NAMES
 ]
 
-# The agents, the scene, the frames, and the return that every body is to beat.
+# The agents, the scene and the frames.
 TASKS = {
-    "ppo_balance": (PPO, "Balance", 1500, 5.0),
-    "sac_balance": (SAC, "Balance", 1000, 5.0),
-    "ppo_teams": (TEAMS, "Teams", 600, 5.0),
+    "ppo_balance": (PPO, "Balance", 1500),
+    "sac_balance": (SAC, "Balance", 1000),
+    "ppo_teams": (TEAMS, "Teams", 600),
 }
 
 

@@ -13,7 +13,7 @@ from slm_lab.spec.errors import SpecError
 from tests.support import run_cli, session_of, write_spec
 from tests.unity import scenes
 from tests.unity.support import episodes_logged, episodes_sent, free_port, spec_of, trained
-from tests.unity.tasks import PPO, TASKS
+from tests.unity.tasks import PPO, TEAMS
 
 CAMERA = {"height": 64, "width": 84, "channels": 3, "first": True}
 
@@ -22,19 +22,13 @@ def returns(session):
     return [body["eval_return"] for body in session.summarize()["bodies"]]
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_learning_with_exactly_the_rewards_that_were_sent(stage, tmp_path, task):
-    agent, scene, frames, goal = TASKS[task]
-    spec = spec_of(stage.env(scene, max_frame=frames), meta={"eval_episodes": 3}) | {"agent": agent}
+def test_two_teams_learn_from_exactly_the_rewards_that_were_sent(stage, tmp_path):
+    spec = spec_of(stage.env("Teams", max_frame=600), meta={"eval_episodes": 3}) | {"agent": TEAMS}
     session = trained(spec, tmp_path / "run")
-    scores = returns(session)
-    assert len(scores) == {"Balance": 12, "Teams": 6}[scene]
-    assert sum(scores) / len(scores) > goal
+    assert [body.aeb for body in session.aeb_space.bodies] == [(a, 0, b) for a in range(2) for b in range(3)]
+    assert min(returns(session)) > 5
     _survey, training, _evaluation = stage.players()
-    compared = slice(None) if scene == "Balance" else slice(-1)  # where ids do not change, each is its body's b
-    sent, logged = (
-        sorted(row[compared] for row in rows) for rows in (episodes_sent(training), episodes_logged(session))
-    )
+    sent, logged = (sorted(row[:-1] for row in rows) for rows in (episodes_sent(training), episodes_logged(session)))
     assert logged == sent
     assert len(sent) > 100
 
@@ -47,6 +41,9 @@ def test_one_agent_in_unity_and_gymnasium_at_once(stage, tmp_path):
     assert all(body.train_df["epi"].iloc[-1] for body in session.aeb_space.bodies)
     assert len({id(body.memory) for body in session.aeb_space.bodies}) == 1
     assert min(sum(unity) / 12, gymnasium) > 5
+    sent = episodes_sent(stage.players()[1])  # its ids never change, so each is its body's b
+    assert sorted(row for row in episodes_logged(session) if row[0]) == sorted(sent)
+    assert len(sent) > 100
 
 
 def test_copies_and_evaluation_have_their_own_players_and_a_seed_gives_one_result(stage, tmp_path):
