@@ -111,6 +111,7 @@ class Env:
     watched: ClassVar[bool] = True  # whether the session enforces its `timeout`
     most_evaluation_copies: ClassVar[int] = 16
     fps: float = 30  # of its pictures
+    lasting: ClassVar[bool] = True  # whether an instance serves every evaluation, or each builds and closes its own
     open_seats = False  # whether seats may appear that it does not have yet
     disturbed = False  # set by an evaluation that has borrowed it, so that its open episodes are lost
     stepping: str  # how the copies are stepped, in words

@@ -182,6 +182,8 @@ class Training:
             for e, frame in frames.items():
                 self.journal.write_eval(e, frame, results[e])
                 self.evaluated_at[e], self.handled["eval"][e] = session.loop.ticks, session.clocks[e].frame
+                if not session.envs[e].lasting:
+                    session.evaluators[e].close()
                 if session.envs[e].disturbed:
                     self._restart(session.envs[e])
             if frames:
