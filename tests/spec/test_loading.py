@@ -128,7 +128,12 @@ def test_an_override_keeps_the_algorithms_other_defaults(load):
 
 @pytest.mark.parametrize(
     ("file", "name"),
-    [(path.name, name) for path in sorted(shipped_folder().glob("*.json")) for name in read_spec_file(path)],
+    [
+        (path.name, name)
+        for path in sorted(shipped_folder().glob("*.json"))
+        for name in read_spec_file(path)
+        if path.name != "unity.json"  # these need a player, and tests/unity gives them one
+    ],
 )
 def test_every_shipped_spec_builds_and_its_resolved_form_is_a_fixed_point(file, name, caplog):
     def resolved(spec):
