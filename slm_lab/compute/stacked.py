@@ -47,7 +47,9 @@ class StackedStep:
             compiler.seconds += time.perf_counter() - started
 
         def run(_: Batch) -> Batch:
-            torch.vmap(lambda *tensors: (graph(*tensors), tensors[0])[1], randomness="different")(*holder.buffers())
+            torch.vmap(lambda *tensors: (graph(*tensors), tensors[0])[1], randomness="different")(
+                *holder._buffers.values()
+            )
             return {}
 
         self._step = Step(f"{name} × {width}", holder, run, {}, compiler)
@@ -80,6 +82,7 @@ def _trace(function: Functional) -> tuple[Any, list[int]]:
         graph = make_fx(pure, rewrites)(*examples)
     graph.graph.eliminate_dead_code()
     for node in graph.graph.nodes:
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "memory_format"}
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # under `vmap` the strides are not those of the trace
     graph.recompile()

@@ -100,9 +100,7 @@ class Journal:
         self._unseen = set(state["unseen"])
         self._open_board()
         for name in ("train", "eval"):
-            rows = pd.read_csv(
-                self._tables[name].path, float_precision="round_trip", keep_default_na=False, na_values=""
-            )
+            rows = pd.read_csv(self._tables[name].path, keep_default_na=False, na_values="")
             columns = {str(key): column.to_numpy() for key, column in rows.items()}
             for own in self._logs:
                 own.load(name, columns)

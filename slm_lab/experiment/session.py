@@ -38,7 +38,7 @@ class Session:
     that may step its environments. `starts` stands in for reading the runs that `init_from` names.
     """
 
-    saved = ("aeb_space", "agents", "clocks", "loop")
+    saved = ("clocks", "aeb_space", "agents", "loop")  # in this order: agents read the clocks
 
     def __init__(
         self,

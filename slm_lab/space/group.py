@@ -21,6 +21,7 @@ class Group:
     saved = ("rows", "assembler", "stack", "decision", "loss", "explore_var")
     seats: Sequence[str] = ()  # the name of each body's seat, where it has one
     memory_of: Callable[[int], Any] | None = None  # gives each body's memory, once an agent learns from it
+    actor: Any = None  # what its agent acts with, kept here so that it goes when the group does
     has_lives = False  # whether `rows.life` tells the successive occupants of a slot apart
     global_states: StateCodec | None = None  # of the percept's "global_state", if it has one
 

@@ -106,5 +106,5 @@ def load_run(
     path = session_path(SavedRun(run).path, trial, session) / f"{table}.csv"
     if not path.is_file():
         raise SpecError(f"{run} is not a run with trial {trial} and session {session}: there is no {path}")
-    bodies: Any = pd.read_csv(path, float_precision="round_trip").groupby(["a", "e", "b"])
+    bodies: Any = pd.read_csv(path).groupby(["a", "e", "b"])
     return {tuple(map(int, aeb)): frame.reset_index(drop=True) for aeb, frame in bodies}

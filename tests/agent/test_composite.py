@@ -34,7 +34,8 @@ def test_any_algorithm_learns_two_tasks_with_different_spaces_on_one_trunk(name)
         tasks, best = (("Bandit", {"actions": "box"}), ("ContinuousCounter", {})), [1, 3]
     else:  # two actions against three, and one of those masked
         tasks, best = (("NameTheSide", {}), ("MaskedBandit", {})), [1, 0]
-    session = play(in_two(name, *tasks, 800))
+    calm = {"net": {"optim_spec": {"lr": 0.002}}} if name == "TD3" else {}  # larger steps saturate its tanh
+    session = play(in_two(name, *tasks, 800, agent=calm))
     assert [returns(session, e)[0] for e in range(2)] == pytest.approx(best, abs=0.15)
     assert session.spec.agent[0].net.type == "HydraMLPNet"
     first, second = (under_label(algorithm_of(session).weights(), f"task{index}") for index in range(2))
@@ -119,11 +120,24 @@ def test_the_batched_step_gives_what_each_learner_would_alone(name, monkeypatch,
     together = play(spec)
     assert "body by body" not in caplog.text and "eagerly" not in caplog.text
     monkeypatch.setattr(Population, "_new_step", lambda *_: None)
-    monkeypatch.setattr(slm_lab.Learner, "patience", lambda _: 1)
+    monkeypatch.setattr(slm_lab.Learner, "largest_block", lambda _: 1)
     alone = play(with_defaults(spec, {"meta": {"compile": False}}))
     assert algorithm_of(alone).updates == algorithm_of(together).updates >= 6
     for key, expected in alone.weights().items():
         np.testing.assert_allclose(together.weights()[key], expected, atol=2e-5, rtol=1e-4, err_msg=key)
+
+
+def test_bodies_that_fall_out_of_step_still_train_together_on_all_that_they_saw(monkeypatch):
+    """CartPole's vector entry point spends a tick on each reset, so no two bodies keep the same count."""
+    widths, run = [], Population._run
+    monkeypatch.setattr(
+        Population, "_run", lambda self, key, chunk, width: (widths.append(len(chunk)), run(self, key, chunk, width))
+    )
+    session = play(blocks("PPO", "CartPole-v1", 3200, body={"num": 8}, agent=OWN | {"algorithm": {"time_horizon": 32}}))
+    assert set(widths) == {8}
+    [cohort] = algorithm_of(session)._cohorts.values()
+    taken = sum(member.progress.transitions for member in cohort.members)
+    assert taken + cohort.inbox.count.sum() == session.clocks[0].frame
 
 
 def test_each_new_life_starts_with_new_weights_and_no_experience():

@@ -200,7 +200,7 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     assert json.loads((run / "summary.json").read_text())["format"] == 1
     assert slm_lab.load_run(run)[0, 0, 0].frame.tolist() == [100, 200]
     policy = slm_lab.load_policy(run, agent=0)
-    assert [policy.act(np.array([0, 0, 0, turn], np.float32)) for turn in (-1, 1)] == EXPECTED_ACTIONS
+    assert [policy.act(np.array([0, 0, 0, turn], np.float32)) for turn in (-1, 1)] == [0, 1]
     trial = slm_lab.Trial.resume(shutil.copytree(run, tmp_path / "copy"), {"env.max_frame": 300})
     entry = trial.run()["sessions"][0]
     assert (entry["frames"], len(algorithm_of(trial.session).memory)) == (300, 100)

@@ -95,7 +95,6 @@ class Learner(Algorithm):
         self.run_update = self.run_alone  # an agent with several learners runs their updates together
         self._advance_hyper = self.hyper.advance
         self._rates: list[tuple[np.ndarray, Callable[[int], float]]] = []
-        self._actors: dict[Group, Actor] = {}
         self._update_steps: dict[tuple[Any, int, int], Step] = {}
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
@@ -217,11 +216,11 @@ class Learner(Algorithm):
         if self.random_start and not greedy and self.acts_randomly(self.progress.frame):
             draw_actions(group, rng)
             return
-        if group not in self._actors:
+        if group.actor is None:
             if self.context.task_of(group) != self.context.task_of(self.context.groups[0]):
                 raise self.context.unforeseen(group)
-            self._actors[group] = Actor(self, group, greedy)
-        self._actors[group].act(rng)
+            group.actor = Actor(self, group, greedy)
+        group.actor.act(rng)
 
     def acts_randomly(self, frame: int) -> bool:
         return self.random_start and frame < self.settings.training_start_step
@@ -236,19 +235,23 @@ class Learner(Algorithm):
         return self.progress.loss
 
     def take(self, e: int, transitions: Columns) -> None:
-        """Remember one tick's transitions, or as many as `patience` allows."""
+        """Remember one tick's transitions, or as many as `largest_block` allows."""
         for name, moments in self._observed.items():
             moments.add(transitions[name])
         self.memory.add(self.rewards.on_arrival(e, transitions) if self.rewards.needed else transitions)
         self.progress.transitions += len(transitions["row"])
 
-    def patience(self) -> int:
-        """How many transitions may gather, over several ticks, before it takes them and is asked if it is `ready`."""
-        return 1 if self.rewards.moments else max(min(self.missing(), self.memory.largest_block), 1)
+    def largest_block(self) -> int:
+        """How many transitions, from several ticks, it can `take` at once."""
+        return 1 if self.rewards.moments else self.memory.largest_block
 
     def missing(self) -> int:
         """How many more transitions it needs at least to be `ready`, unless an episode ends."""
         return 1
+
+    def slack(self) -> int:
+        """How many of those it can do without, to train together with other bodies."""
+        return 0
 
     def advance(self, frame: int) -> bool:
         """Move on to this frame, and say whether to `train_now`."""

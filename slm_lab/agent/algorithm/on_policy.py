@@ -39,6 +39,9 @@ class OnPolicy(Learner):
     def missing(self) -> int:
         return self.memory.missing()
 
+    def slack(self) -> int:
+        return 0 if self.memory.whole_episodes else self.memory.wanted // 4
+
     def sample(self) -> Columns:
         rollout = super().sample()
         self._seen = self.percepts(rollout)
@@ -87,7 +90,7 @@ class OnPolicy(Learner):
         """One pass in random order, a sequence at a time. The last minibatch is filled up from the first."""
         count, steps = len(columns["state"]), self._sequence_length()
         sequences, each = math.ceil(count / steps), math.ceil(size / steps)
-        each = each if self.memory.whole_episodes else min(each, sequences)
+        each = each if self.memory.whole_episodes else min(each, math.ceil(self.memory.wanted / steps))
         order = self.rng.permutation(sequences)
         if sequences % each:
             order = np.resize(order, math.ceil(sequences / each) * each)
@@ -106,7 +109,7 @@ class OnPolicy(Learner):
     def weighted_pieces(self, columns: Columns) -> Iterator[Columns]:
         """A rollout in pieces of one shape, filled up with rows of no weight. The weights' mean is 1."""
         count, steps = len(columns["state"]), self._sequence_length()
-        size = math.ceil((_PIECE if self.memory.whole_episodes else count) / steps) * steps
+        size = math.ceil((_PIECE if self.memory.whole_episodes else self.memory.wanted) / steps) * steps
         order = np.arange(math.ceil(count / size) * size)
         weight = (order < count) * (len(order) / count)
         for index, piece in enumerate(_pieces(columns, order % count, size)):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -31,7 +32,7 @@ class Hydra(Composite):
             self._of_task[task] = self.enlist(
                 f"task{index}", replace(context, agent=agent, groups=groups, label=(index,))
             )
-        self._of_group: dict[Group, Learner] = {}
+        self._of_group: WeakKeyDictionary[Group, Learner] = WeakKeyDictionary()
         offered = {member: _trunk(member) for member in self._of_task.values()}
         first = next(iter(offered.values()))
         common = [

@@ -1,9 +1,9 @@
 """An agent whose bodies each have their own weights, optimiser state and experience."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -24,8 +24,9 @@ from slm_lab.spec.errors import RunError
 
 log = logging.getLogger(__name__)
 
-# Bodies in one update. Compiled code gains little from more, as their activations fall out of the processor's cache.
-_COMPILED_WIDTH, _EAGER_WIDTH = 16, 64
+# The most bodies in one update, and the fewest that make it pay. Compiled code gains nothing from more, as their
+# activations fall out of the processor's cache.
+_COMPILED, _EAGER = (8, 5), (64, 6)
 
 
 @dataclass
@@ -41,11 +42,15 @@ class _Cohort:
 
 
 class _StackedActor(Actor):
-    """Acts for a group in one step, each body with its own weights. Those in `stale` are copied in first."""
+    """Acts for a group in one step, each body with its own weights. Those that are `stale` are copied in first."""
 
-    def __init__(self, members: Sequence[Learner], group: Group, greedy: bool, hyper: Hyper) -> None:
-        self.members, self.stale = list(members), set(range(len(members)))
-        super().__init__(members[0], group, greedy)
+    def __init__(self, members: Any, labels: list[str], group: Group, greedy: bool, hyper: Hyper) -> None:
+        """`members` has the learner for each body's label."""
+        self._members, self.stale = members, set(labels)
+        self._places: dict[str, list[int]] = {}
+        for place, label in enumerate(labels):
+            self._places.setdefault(label, []).append(place)
+        super().__init__(members[labels[0]], group, greedy)
         self._scheduled = [
             (self._stacked.state[f"hyper.{name}"], value.numpy())
             for name, value in hyper.named_buffers()
@@ -54,7 +59,7 @@ class _StackedActor(Actor):
 
     def _build(self, name: str, example: Columns, compiler: Any) -> Columns:
         one_body = {key: column[: self._group.copies] for key, column in example.items()}
-        self._stacked = StackedStep(name, self._learner, self._decide, one_body, len(self.members), compiler)
+        self._stacked = StackedStep(name, self._learner, self._decide, one_body, len(self._group.slots), compiler)
         inputs, self._results = (
             {key: array.reshape(len(self._group.rows), *array.shape[2:]) for key, array in arrays.items()}
             for arrays in (self._stacked.inputs, self._stacked.results)
@@ -64,8 +69,9 @@ class _StackedActor(Actor):
 
     def _run_stacked(self, percept: Columns) -> Columns:
         while self.stale:
-            index = self.stale.pop()
-            self._stacked.load(index, self.members[index].arrays)
+            label = self.stale.pop()
+            for place in self._places.get(label, ()):
+                self._stacked.load(place, self._members[label].arrays)
         for stacked, value in self._scheduled:
             stacked[...] = value
         for name in self._stacked.inputs.keys() & percept.keys():
@@ -75,7 +81,7 @@ class _StackedActor(Actor):
 
 
 class Population(Composite):
-    """Each body has a learner, which learns as a lone one would. Their `act`s and `update`s run as one step.
+    """Each body has a learner of its own. Their `act`s and `update`s run as one step.
 
     Where a body's occupants change, each new life starts with a new learner.
     """
@@ -86,8 +92,7 @@ class Population(Composite):
         self._advance_hyper = self.hyper.advance
         self._cohorts: dict[Group, _Cohort] = {}
         self._seats: dict[tuple[int, int], tuple[_Cohort, int]] = {}  # by (e, b)
-        self._actors: dict[Group, _StackedActor] = {}
-        self._places: dict[Learner, list[tuple[_StackedActor, int]]] = {}  # where each member's weights are copied
+        self._actors: WeakSet[_StackedActor] = WeakSet()
         self._steps: dict[Any, StackedStep | None] = {}
         self._start: Columns = {}  # the weights that each new life starts from, if any are given
         self._retired_updates = 0
@@ -123,7 +128,7 @@ class Population(Composite):
             if cohort and not greedy and cohort.members[0].acts_randomly(self.context.frame):
                 draw_actions(group, rng)
             else:
-                (self._actors.get(group) or self._new_actor(group, greedy)).act(rng)
+                (group.actor or self._new_actor(group, greedy)).act(rng)
 
     def space_update(self, body_a: DataSpace, frame: int) -> None:
         self._advance_hyper(frame)
@@ -133,7 +138,7 @@ class Population(Composite):
                 continue
             body, copy = np.divmod(transitions["row"] - group.first_row, group.copies)
             inbox.add(transitions | {"row": copy}, body)
-            looking = inbox.impatient()
+            looking = inbox.due()
             if cohort.members[0].memory.whole_episodes:
                 looking[body[transitions["terminated"] | transitions["truncated"]]] = True
             if np.count_nonzero(looking):
@@ -156,7 +161,7 @@ class Population(Composite):
             if cohort.inbox.count[index]:
                 member.take(group.e, cohort.inbox.take(index))
             member.abandon(group)
-        cohort.inbox.patience[:] = 1
+            cohort.inbox.needed[index] = member.missing()
 
     def load_weights(self, weights: Columns) -> None:
         super().load_weights(weights)
@@ -172,8 +177,10 @@ class Population(Composite):
 
     def _add_cohort(self, group: Group) -> None:
         bodies = len(group.slots)
-        cohort = self._cohorts[group] = _Cohort(group, [], Inbox(bodies, group.copies), np.full(bodies, -1))
-        cohort.members += [self._new_member(group, index, -1) for index in range(bodies)]
+        members = [self._new_member(group, index, -1) for index in range(bodies)]
+        inbox = Inbox(bodies, group.copies, members[0].largest_block())
+        inbox.needed[:] = members[0].missing()
+        cohort = self._cohorts[group] = _Cohort(group, members, inbox, np.full(bodies, -1))
         self._seats |= {(group.e, b): (cohort, index) for index, b in enumerate(group.slots)}
 
     def _new_member(self, group: Group, index: int, life: int) -> Learner:
@@ -191,35 +198,32 @@ class Population(Composite):
             if cohort.lives[index] >= 0:  # a body's first occupant has the learner that was made with it
                 old, new = cohort.members[index], self._new_member(cohort.group, index, int(lives[index]))
                 self._retired_updates += old.updates
-                cohort.members[index], cohort.inbox.count[index], cohort.inbox.patience[index] = new, 0, 1
-                self._places[new] = self._places.pop(old, [])
-                for actor, place in self._places[new]:
-                    actor.members[place] = new
-                self._changed(new)
+                cohort.members[index], cohort.inbox.count[index], cohort.inbox.needed[index] = new, 0, new.missing()
+                self._changed(cohort.group, index)
             cohort.lives[index] = lives[index]
 
     def _new_actor(self, group: Group, greedy: bool) -> _StackedActor:
-        members = [self.learner_of(group, index)[1] for index in range(len(group.slots))]
+        labels = [self.learner_of(group, index)[0] for index in range(len(group.slots))]
         try:
-            actor = self._actors[group] = _StackedActor(members, group, greedy, self.hyper)
+            group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper)
         except UntraceableError as reason:
             raise RunError(f"{self.kind.__name__}.act cannot serve bodies with their own weights: {reason}") from None
-        for place, member in enumerate(members):
-            self._places.setdefault(member, []).append((actor, place))
-        return actor
+        self._actors.add(group.actor)
+        return group.actor
 
-    def _changed(self, member: Learner) -> None:
-        for actor, place in self._places.get(member, ()):
-            actor.stale.add(place)
+    def _changed(self, group: Group, index: int) -> None:
+        for actor in self._actors:
+            actor.stale.add(_label(group, index))
 
     def _learn(self, cohort: _Cohort, looking: list[int], frame: int) -> None:
-        """Hand these bodies their transitions, and train those that are then ready."""
-        group, inbox, ready = cohort.group, cohort.inbox, {}
-        for index in looking:
-            member = cohort.members[index]
-            member.take(group.e, inbox.take(index))
-            if member.advance(frame):
-                ready[index] = member
+        """Hand these bodies their transitions. Train those that are then ready, and with them those that nearly are."""
+        group, inbox = cohort.group, cohort.inbox
+        ready = {index: cohort.members[index] for index in looking if self._hand_over(cohort, index, frame)}
+        if ready and (slack := cohort.members[0].slack()):
+            for index in np.flatnonzero(inbox.needed - inbox.count <= slack).tolist():
+                if index not in ready:
+                    self._hand_over(cohort, index, frame)
+                    ready[index] = cohort.members[index]
         for trainings in rounds(list(ready.values())):
             alike: dict[Any, list[Training]] = {}
             for training in trainings:
@@ -231,15 +235,24 @@ class Population(Composite):
                 self._update(key, same, len(cohort.members))
         for index, member in ready.items():
             group.loss[index], group.explore_var[index] = member.progress.loss, member.explore_var or 0.0
-            self._changed(member)
-        inbox.patience[looking] = [cohort.members[index].patience() for index in looking]
+            self._changed(group, index)
+            inbox.needed[index] = member.missing()
+
+    def _hand_over(self, cohort: _Cohort, index: int, frame: int) -> bool:
+        """Returns whether the body is ready."""
+        member, inbox = cohort.members[index], cohort.inbox
+        if inbox.count[index]:
+            member.take(cohort.group.e, inbox.take(index))
+        inbox.needed[index] = member.missing()
+        return member.advance(frame)
 
     def _update(self, key: tuple[Any, ...], trainings: list[Training], bodies: int) -> None:
         """Run requests of one shape, many at a time. A few that are left over run one by one."""
-        width = min(_COMPILED_WIDTH if self.context.compiler.enabled else _EAGER_WIDTH, bodies)
+        width, least = _COMPILED if self.context.compiler.enabled else _EAGER
+        width, least = min(width, bodies), min(least, bodies // 2 + 1)
         for start in range(0, len(trainings), width):
             chunk = trainings[start : start + width]
-            if 4 * len(chunk) > width:
+            if len(chunk) >= least:
                 self._run(key, chunk, width)
             else:
                 for training in chunk:

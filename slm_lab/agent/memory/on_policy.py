@@ -24,17 +24,17 @@ class OnPolicyBatchReplay(Memory):
         self.horizon: int = context.agent.algorithm.horizon
         self.columns: Columns = {}
         self.size = 0
-        self._capacity, self._wanted = 0, self.horizon * context.rows
-        require_room(self._wanted, context, state_share=4)
+        self._capacity, self.wanted = 0, self.horizon * context.rows
+        require_room(self.wanted, context, state_share=4)
 
     def __len__(self) -> int:
         return self.size
 
     def ready(self) -> bool:
-        return self.size >= self._wanted
+        return self.size >= self.wanted
 
     def missing(self) -> int:
-        return self._wanted - self.size
+        return self.wanted - self.size
 
     def add(self, transitions: Columns) -> None:
         start, stop = self.size, self.size + len(transitions["row"])
@@ -45,7 +45,7 @@ class OnPolicyBatchReplay(Memory):
         self.size = stop
 
     def sample(self) -> Columns:
-        return self._take(np.arange(self.size) < self._wanted)
+        return self._take(np.arange(self.size) < self.wanted)
 
     def abandon(self, rows: np.ndarray) -> None:
         if self.size:

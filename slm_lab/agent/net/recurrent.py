@@ -94,7 +94,7 @@ class RecurrentNet(Net):
 
     def forward(self, batch: Batch) -> Tensor:
         frames, appended = self.split(batch["state"])
-        count, steps, restart = len(frames), frames.shape[1] // self._frames, None
+        count, steps, restart = frames.shape[0], frames.shape[1] // self._frames, None
         frames = frames.reshape(count * steps, self._frames, -1)
         features = self.encoder(frames) if self.encoder else frames.flatten(1)
         if appended is not None:
