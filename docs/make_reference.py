@@ -12,9 +12,14 @@ from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, LayerSettings
 from slm_lab.agent.schedules import Schedule
 from slm_lab.agent.settings import AgentSettings
+from slm_lab.agent.start import StartSettings
 from slm_lab.compute import optimizers
+from slm_lab.env.base import EnvSettings
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
+from slm_lab.env.pettingzoo.settings import PettingZooSettings
+from slm_lab.env.unity.settings import UnitySettings
 from slm_lab.experiment.meta import MetaSettings
+from slm_lab.experiment.search.settings import Objective, Pruner
 from slm_lab.space.layout import BodySettings
 
 PAGE = Path(__file__).with_name("spec-reference.md")
@@ -55,10 +60,16 @@ def render() -> str:
     arguments = {kind.__name__: kind(name="").model_dump(exclude={"name"}) for kind in written_out}
     sections = [
         "# Spec reference\n\nGenerated from the settings models by `python docs/make_reference.py`.",
-        table("## env", GymnasiumSettings, note=str(GymnasiumSettings.__doc__)),
+        table("## env", EnvSettings, note=str(EnvSettings.__doc__)),
+        table("### kind: gymnasium", GymnasiumSettings, EnvSettings.model_fields),
+        table("### kind: pettingzoo", PettingZooSettings, EnvSettings.model_fields),
+        table("### kind: unity", UnitySettings, EnvSettings.model_fields),
         table("## body", BodySettings),
         table("## meta", MetaSettings),
+        table("### meta.objective", Objective, note=str(Objective.__doc__)),
+        table("### meta.pruner", Pruner, note=str(Pruner.__doc__)),
         table("## agent", AgentSettings),
+        table("### agent.init_from", StartSettings, note=str(StartSettings.__doc__)),
         "## agent.algorithm\n\n`name` is one of these, or `module:Class`.",
         *components(ALGORITHMS, ["name"]),
         "## agent.memory\n\n`name` is one of these, or `module:Class`.",

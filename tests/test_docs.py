@@ -22,9 +22,10 @@ def test_the_reference_is_current():
 
 def test_the_python_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(*fenced("specs.md", "python"))
+    (tmp_path / "example.py").write_text("\n".join(fenced("specs.md", "python") + fenced("policies.md", "python")))
     names = runpy.run_path("example.py")
     assert names["live"][0, 0, 0].equals(names["stored"][0, 0, 0])
+    assert names["reward"] == 1
 
 
 @pytest.mark.parametrize("spec", fenced("extending.md", "json"), ids=lambda spec: next(iter(json.loads(spec))))

@@ -38,7 +38,7 @@ class MetaSettings(Settings):
     eval_max_t: Count | None = None
     """Steps after which evaluation cuts an episode short. By default the environment's own limit, or 10,000."""
     stop_return: Real | None = None
-    """Stop once every body's evaluation reaches this."""
+    """Stop once the evaluation of every body that learns reaches this."""
     checkpoint_frequency: Count | None = None
     """Frames between checkpoints. By default there is one every 90 seconds. They never change results."""
     tensorboard: bool = False

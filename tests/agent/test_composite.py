@@ -14,7 +14,8 @@ from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, s
 
 OWN = {"share_weights": False}
 RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2}
-CONV = {"type": "ConvNet", "conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
+# On a black patch a ReLU sits at its very corner, where rounding decides the gradient.
+CONV = {"type": "ConvNet", "hid_layers_activation": "tanh", "conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
 
 
 def returns(session, e=0):
@@ -34,7 +35,8 @@ def test_any_algorithm_learns_two_tasks_with_different_spaces_on_one_trunk(name)
         tasks, best = (("Bandit", {"actions": "box"}), ("ContinuousCounter", {})), [1, 3]
     else:  # two actions against three, and one of those masked
         tasks, best = (("NameTheSide", {}), ("MaskedBandit", {})), [1, 0]
-    calm = {"net": {"optim_spec": {"lr": 0.002}}} if name == "TD3" else {}  # larger steps saturate its tanh
+    # TD3's actor must not outrun its critic, or it sticks at a bound.
+    calm = {"net": {"optim_spec": {"lr": 5e-4}}, "critic_net": {"optim_spec": {"lr": 0.01}}} if name == "TD3" else {}
     session = play(in_two(name, *tasks, 800, agent=calm))
     assert [returns(session, e)[0] for e in range(2)] == pytest.approx(best, abs=0.15)
     assert session.spec.agent[0].net.type == "HydraMLPNet"
@@ -102,7 +104,8 @@ def test_a_body_learns_from_its_own_experience_alone(name):
 
 CASES = {
     "PPO": {"env": "Recall", "hybrid": True, "agent": {"net": RNN}},
-    "ACKTR": {"env": "NameTheSide", "observations": "image", "agent": {"net": CONV}},
+    "ACKTR": {"env": "CartPole-v1"},
+    "SARSA": {"env": "NameTheSide", "observations": "image", "agent": {"net": CONV}},
     "Reinforce": {"env": "CartPole-v1", "agent": {"algorithm": {"training_frequency": 1}}},
     "DoubleDQN": {
         "env": "CartPole-v1",
