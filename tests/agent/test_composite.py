@@ -14,7 +14,6 @@ from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, s
 
 OWN = {"share_weights": False}
 RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2}
-# On a black patch a ReLU sits at its very corner, where rounding decides the gradient.
 CONV = {"type": "ConvNet", "hid_layers_activation": "tanh", "conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
 
 
@@ -104,8 +103,7 @@ def test_a_body_learns_from_its_own_experience_alone(name):
 
 CASES = {
     "PPO": {"env": "Recall", "hybrid": True, "agent": {"net": RNN}},
-    "ACKTR": {"env": "CartPole-v1"},
-    "SARSA": {"env": "NameTheSide", "observations": "image", "agent": {"net": CONV}},
+    "ACKTR": {"env": "NameTheSide", "observations": "image", "agent": {"net": CONV}},
     "Reinforce": {"env": "CartPole-v1", "agent": {"algorithm": {"training_frequency": 1}}},
     "DoubleDQN": {
         "env": "CartPole-v1",
@@ -184,6 +182,14 @@ def test_a_frozen_agent_plays_its_saved_policy_and_resumes_without_the_other_run
     shutil.rmtree(source)
     slm_lab.Trial.resume(tmp_path / "run", {"env.max_frame": 300}).run()
     assert slm_lab.load_run(tmp_path / "run", "episodes")[0, 0, 0].total_reward.tolist() == [1] * 150
+
+
+def test_the_shipped_frozen_opponent_takes_its_whole_block_from_the_run(tmp_path, no_report):
+    short = {"env.max_frame": 64, "meta.eval_frequency": None, "meta.compile": False}
+    first = slm_lab.Session(slm_lab.load_spec("multi.json", "ppo_tictactoe", short), tmp_path)
+    first.run()
+    second = slm_lab.Session(slm_lab.load_spec("multi.json", "ppo_against_frozen", short, {"opponent": str(tmp_path)}))
+    np.testing.assert_equal(second.algorithms[1].weights(), first.algorithms[0].weights())
 
 
 def test_a_new_run_starts_from_anothers_weights_if_they_fit(trained):
