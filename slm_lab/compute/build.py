@@ -14,7 +14,7 @@ from torch import Tensor
 _THIN = 32
 
 
-def _tanh(x: Tensor) -> Tensor:
+def quick_tanh(x: Tensor) -> Tensor:
     """Several times faster than the library's tanh, and within 2e-7 of it."""
     return 2 * torch.sigmoid(2 * x) - 1 if x.dtype == torch.float32 else NotImplemented
 
@@ -39,7 +39,12 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 def build_package(function: Callable[..., object], inputs: Sequence[Tensor], path: Path) -> None:
     """Compile a function that works in place on its inputs, and move the package to `path` in one step."""
     aten = torch.ops.aten
-    rewrites: Any = {aten.tanh.default: _tanh, aten.mm.default: _mm, aten.bmm.default: _mm, aten.addmm.default: _addmm}
+    rewrites: Any = {
+        aten.tanh.default: quick_tanh,
+        aten.mm.default: _mm,
+        aten.bmm.default: _mm,
+        aten.addmm.default: _addmm,
+    }
     options = {
         "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
         "aot_inductor.precompile_headers": False,  # they take longer to make than they save

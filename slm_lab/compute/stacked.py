@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slm_lab.compute.build import quick_tanh
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.functional import Batch, Functional
 from slm_lab.compute.step import Columns, Step, as_batch
@@ -43,13 +44,12 @@ class StackedStep:
             for wanted in ("state", "batch", "result")
         )
         self._changed = [name for role, name in (self._single.roles[index] for index in changed) if role == "state"]
+        stacked_graph = _stack(graph, list(holder.buffers()))
         if compiler:
             compiler.seconds += time.perf_counter() - started
 
         def run(_: Batch) -> Batch:
-            torch.vmap(lambda *tensors: (graph(*tensors), tensors[0])[1], randomness="different")(
-                *holder._buffers.values()
-            )
+            stacked_graph(*holder._buffers.values())
             return {}
 
         self._step = Step(f"{name} × {width}", holder, run, {}, compiler)
@@ -88,3 +88,28 @@ def _trace(function: Functional) -> tuple[Any, list[int]]:
     graph.recompile()
     written = {node.args[0] for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default)}
     return graph, [index for index, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in written]
+
+
+def _stack(graph: Any, stacked: list[Tensor]) -> Callable[..., object]:
+    """The graph under `vmap`, traced once more, so that running it costs only its batched operations."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def run(*tensors: Tensor) -> tuple[()]:
+        torch.vmap(lambda *own: (graph(*own), own[0])[1], randomness="different")(*tensors)
+        return ()
+
+    traced = make_fx(run, {torch.ops.aten.tanh.default: quick_tanh}, tracing_mode="fake")(*stacked)
+    for node in traced.graph.nodes:
+        if _does_nothing(node):
+            node.replace_all_uses_with(node.args[0])
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    return traced.forward
+
+
+def _does_nothing(node: Any) -> bool:
+    """Half of what `vmap` leaves is a view in the same shape, or a product with 1."""
+    aten = torch.ops.aten
+    if node.target in (aten.detach.default, aten.view.default, aten._unsafe_view.default, aten.expand.default):
+        return bool(node.meta["val"].shape == node.args[0].meta["val"].shape)
+    return node.target is aten.mul.Scalar and type(node.args[1]) is int and node.args[1] == 1

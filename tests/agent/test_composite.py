@@ -14,7 +14,7 @@ from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, s
 
 OWN = {"share_weights": False}
 RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2}
-CONV = {"type": "ConvNet", "hid_layers_activation": "tanh", "conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
+CONV = {"type": "ConvNet", "precision": "float32", "conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
 
 
 def returns(session, e=0):
