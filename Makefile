@@ -28,5 +28,5 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[atari,box2d,mujoco,onnx,pettingzoo,ray,tensorboard,unity,video,dev]"
+	$(INSTALL) ".[atari,box2d,keras,minari,mujoco,onnx,pettingzoo,ray,tensorboard,unity,video,dev]"
 	touch $@ $(VENV)/.base

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from slm_lab.agent.algorithm.learner import Learner
     from slm_lab.agent.memory.base import Memory, MemorySettings
     from slm_lab.agent.net.base import Net, NetSettings
+    from slm_lab.dataset.extractor import Extractor
     from slm_lab.experiment.search.experiment import Experiment
     from slm_lab.experiment.session import Session, get_session_data
     from slm_lab.experiment.spec import Spec, load_spec
@@ -21,6 +22,7 @@ __all__ = [
     "Algorithm",
     "AlgorithmSettings",
     "Experiment",
+    "Extractor",
     "Learner",
     "Memory",
     "MemorySettings",
@@ -44,6 +46,7 @@ _HOMES = {
     "agent.algorithm.learner": ("Learner",),
     "agent.memory.base": ("Memory", "MemorySettings"),
     "agent.net.base": ("Net", "NetSettings"),
+    "dataset.extractor": ("Extractor",),
     "experiment.search.experiment": ("Experiment",),
     "experiment.session": ("Session", "get_session_data"),
     "experiment.spec": ("Spec", "load_spec"),

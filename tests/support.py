@@ -33,8 +33,9 @@ QUICK = {
     "Random": {},
 }
 LEARNERS = [name for name in QUICK if name != "Random"]
-# These are learners from above, on another net or with another critic.
-QUICK |= {"HydraDQN": _Q, "MultitaskDQN": _Q, "MAPPO": QUICK["PPO"]}
+# The first two need a dataset. The others are learners from above, on another net or with another critic.
+OFFLINE = {"BehaviorCloning": _OFF_POLICY, "IQL": with_defaults(_OFF_POLICY, {"net": {"polyak_coef": 0.05}})}
+QUICK |= OFFLINE | {"HydraDQN": _Q, "MultitaskDQN": _Q, "MAPPO": QUICK["PPO"]}
 
 
 def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=None, body=None, **env_keys):
@@ -70,7 +71,7 @@ def session_of(spec, out=None):
 def play(spec, frames=None):
     """A session that has been ticked for its budget, without a run folder."""
     session = session_of(spec)
-    session.loop.reset(session.seed)
+    session.begin()
     advance(session, frames or session.clocks[0].max_frame)
     return session
 

@@ -28,6 +28,7 @@ class Context:
     compiler: Compiler
     body: int | None = None  # where it serves one body alone, that body's index in the group
     label: tuple[int, ...] = ()  # tells it from the agent's other learners
+    recorded: int = 0  # transitions that its memory is to be filled with
 
     @property
     def states(self) -> StateCodec:
@@ -52,8 +53,8 @@ class Context:
 
     @property
     def most_transitions(self) -> float:
-        """No fewer than the agent's bodies can make in the run."""
-        return sum(clock.max_frame * clock.per_frame for clock in self.clocks) + self.rows
+        """No fewer than the agent's bodies can make in the run, with those that are recorded."""
+        return sum(clock.max_frame * clock.per_frame for clock in self.clocks) + self.rows + self.recorded
 
     def locate(self) -> str:
         group = self.groups[0]

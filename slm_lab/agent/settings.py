@@ -107,6 +107,10 @@ class AgentSettings(Settings):
         return self.net is not None and self.net.type == "HydraMLPNet"
 
     @property
+    def offline(self) -> bool:
+        return ALGORITHMS.find(self.algorithm.name).offline and not self.frozen
+
+    @property
     def centralized(self) -> bool:
         return getattr(self.algorithm, "centralized_critic", False)
 

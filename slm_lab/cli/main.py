@@ -42,7 +42,9 @@ def run(
     checkpoint: Annotated[
         str | None, typer.Option(metavar="WHICH", help="best or last. To resume past a damaged one: previous.")
     ] = None,
-    episodes: Annotated[int | None, _number("Episodes to score or to show.", least=1)] = None,
+    episodes: Annotated[int | None, _number("Episodes to score, show or extract.", least=1)] = None,
+    frames: Annotated[int | None, _number("Steps to extract, in place of --episodes.", least=1)] = None,
+    policy: Annotated[Path | None, typer.Option(metavar="FILE", help="Extract with an .onnx or .keras model.")] = None,
     seed: Annotated[int | None, _number("The seed of those episodes.")] = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Record into a .gif or an .mp4.")] = None,
     others: Annotated[list[str] | None, typer.Option("--with", metavar="RUN", help="A run to compare with.")] = None,
@@ -61,6 +63,7 @@ def run(
       eval@RUN     score saved policies on fresh episodes
       enjoy@RUN    show or record a saved policy
       export@RUN   write the policy as ONNX
+      extract      record episodes into a dataset; extract@RUN plays a saved policy
       report@RUN   rebuild the report, or compare runs
 
     \b
@@ -78,6 +81,7 @@ def run(
             "agent": agent,
         }
         options |= {"checkpoint": checkpoint, "episodes": episodes, "seed": seed, "video": video, "with": others}
+        options |= {"frames": frames, "policy": policy}
         request = Request(arguments, options)
         with _standard_output(reserved=as_json) as output:
             from slm_lab.cli import modes

@@ -8,10 +8,12 @@ from typing import Any, TextIO
 from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
+from slm_lab.experiment.extraction import extract
 from slm_lab.experiment.playback import Playback
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec, load_spec
 from slm_lab.experiment.trial import Trial
+from slm_lab.rollout.policy import load_policy
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.files import as_json, write_atomically
 from slm_lab.storage.run_folder import check_free
@@ -26,7 +28,7 @@ def run(request: Request, output: TextIO, wants_json: bool) -> None:
                 work = _prepare(request)
                 result = work.run(display.watch)
             else:
-                result = {"check": _check, "report": _report}.get(request.mode, _play)(request)
+                result = {"check": _check, "report": _report, "extract": _extract}.get(request.mode, _play)(request)
     except BaseException:
         if work and work.record and wants_json:  # the summary names the failure
             print(json.dumps(work.record.summary, indent=2), file=output)
@@ -90,6 +92,21 @@ def _play(request: Request) -> dict[str, Any]:
     if out and request.mode == "eval":
         write_atomically(out / "summary.json", as_json(result))
     return result
+
+
+def _extract(request: Request) -> dict[str, Any]:
+    options, spec = request.options, _given_spec(request)
+    policy: Any = options["policy"]
+    if request.run:
+        saved = SavedRun(request.run)
+        entry = saved.best_session(options["trial"], options["session"])
+        spec = spec or load_run_spec(saved.spec_file(entry["trial"]), request.overrides)
+        picked = entry["trial"], entry["session"], options["agent"]
+        policy = policy or load_policy(saved.path, *picked, checkpoint=options["checkpoint"])
+    assert spec
+    if policy is None and (name := spec.agent[0].algorithm.name) != "Random":
+        raise SpecError(f"{name} has learned nothing yet. Use extract@RUN, --policy FILE, or the algorithm Random.")
+    return extract(spec, policy, request.out, options["episodes"], options["frames"], options["seed"])
 
 
 def _report(request: Request) -> dict[str, Any]:

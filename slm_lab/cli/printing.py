@@ -44,6 +44,11 @@ def inspect(session: Session) -> dict[str, Any]:
 def describe(mode: str, result: dict[str, Any]) -> str:
     if mode == "check":
         return "\n".join(_built(result))
+    if mode == "extract":
+        totals = (
+            f"{result['episodes']:,} episodes, {result['frames']:,} frames, mean return {result['mean_return']:.1f}"
+        )
+        return f"{totals}\nDataset: {result['dataset_id']}, with MINARI_DATASETS_PATH={result['out']}"
     if mode == "report":
         return f"Report: {result['report']}"
     lines = _winner(result) if mode == "search" else [line for entry in result["sessions"] for line in _session(entry)]

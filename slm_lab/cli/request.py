@@ -20,6 +20,8 @@ _OPTIONS = {
     "eval@": ("set", "var", "out", *_PICKING, "episodes", "seed"),
     "enjoy@": ("set", "var", "out", *_PICKING, "episodes", "seed", "video"),
     "export@": ("out", *_PICKING),
+    "extract": ("set", "var", "out", "episodes", "frames", "seed", "policy"),
+    "extract@": ("set", "var", "out", *_PICKING, "episodes", "frames", "seed", "policy"),
     "report@": ("out", "with"),
 }
 MODES = tuple(dict.fromkeys(form.rstrip("@") for form in _OPTIONS))
@@ -44,6 +46,8 @@ class Request:
             if value is not None and name not in _OPTIONS[self.mode + at]:
                 advice = " Use --set meta.seed=N." if name == "seed" and "set" in _OPTIONS[self.mode + at] else ""
                 raise SpecError(f"{self.mode}{at and '@RUN'} takes no --{name}.{advice}")
+        if options["episodes"] and options["frames"]:
+            raise SpecError("give --episodes or --frames, and not both")
         allowed = ("previous",) if self.mode == "train" else ("best", "last")
         if options["checkpoint"] not in (None, *allowed):
             raise SpecError(f"--checkpoint is {' or '.join(allowed)} here, not {show(options['checkpoint'])}")

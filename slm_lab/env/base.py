@@ -23,7 +23,7 @@ class EnvSettings(Settings):
     name: str = Field(min_length=1)
     """A registry id, `module:id` to import a module first, or `module:Class` or `module:factory`."""
     kind: str = "gymnasium"
-    """gymnasium, pettingzoo or unity."""
+    """gymnasium, pettingzoo, unity, or for offline learning with no live environment, dataset."""
     max_frame: Count
     """The budget, in steps of single copies, summed over all copies."""
     num_envs: Count = 1
@@ -162,6 +162,7 @@ ENV_KINDS = Registry(
     "environment kind",
     Env,
     {
+        "dataset": "slm_lab.env.recorded.env:DatasetEnv",
         "gymnasium": "slm_lab.env.gymnasium.env:GymnasiumEnv",
         "pettingzoo": "slm_lab.env.pettingzoo.env:PettingZooEnv",
         "unity": "slm_lab.env.unity.env:UnityEnv",

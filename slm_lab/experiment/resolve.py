@@ -109,9 +109,15 @@ def _eager_seconds(spec: Spec, a: int, groups: Sequence[Group]) -> float:
     """The time that agent `a` would lose by running eagerly."""
     agent, own = spec.agent[a], [group for group in groups if group.a == a]
     ticks = [group.clock.max_frame / group.clock.copies for group in own]
-    transitions = sum(count * len(group.rows) for count, group in zip(ticks, own, strict=True))
+    transitions = sum(
+        count * (1 if agent.offline else len(group.rows)) for count, group in zip(ticks, own, strict=True)
+    )
     rate = 0 if agent.frozen else agent.algorithm.updates_per_frame(learner_rows(spec, own), agent.episodic) or 0
     rate /= 1 if agent.share_weights else min(max(len(group.slots) for group in own), 8)  # they update together
     # A recurrent net runs once for each step of a sequence, and twin critics make about three nets' work.
-    passes = getattr(agent.net, "seq_len", 2) / 2 * (3 if hasattr(agent.algorithm, "policy_delay") else 1)
+    passes = (
+        getattr(agent.net, "seq_len", 2)
+        / 2
+        * (3 if agent.algorithm.name == "IQL" or hasattr(agent.algorithm, "policy_delay") else 1)
+    )
     return sum(ticks) * EAGER_TICK + transitions * rate * passes * EAGER_UPDATE

@@ -107,7 +107,7 @@ def _is_free(path: tuple[Key, ...], before: Any, after: Any) -> bool:
             return bool(after > before)
         case ("meta", key, *_):
             return key != "seed"
-        case ("search", *_) | ("agent", _, "name"):
+        case ("search" | "extract", *_) | ("agent", _, "name"):
             return True
         case ("env", _, key, *_):
             return key in _FREE_ENV_KEYS

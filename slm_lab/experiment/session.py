@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 from slm_lab.agent.agent import Agent, build_algorithm
 from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler, torch_settings
+from slm_lab.dataset.fill import check_fit, fill
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
+from slm_lab.env.recorded.env import DatasetEnv, Standstill
+from slm_lab.env.recorded.finding import find_recordings
+from slm_lab.env.recorded.recording import Recording
 from slm_lab.experiment.journal import Stopwatch
 from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec
@@ -53,6 +57,7 @@ class Session:
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
         self.has_run = False
+        self._recordings: dict[int, list[Recording]] = {}
         self._resources = ExitStack()
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -88,6 +93,13 @@ class Session:
             return trial.run()
         finally:
             self.out = trial.out
+
+    def begin(self) -> None:
+        """Fill the memories that have a dataset, and start the first episodes."""
+        for a, recordings in self._recordings.items():
+            if recordings:
+                fill(cast(Any, self.algorithms[a]), recordings)
+        self.loop.reset(self.seed)
 
     def close(self) -> None:
         """Close the environments. `run` does so itself."""
@@ -143,6 +155,12 @@ class Session:
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, seating, purpose)
             self.envs.append(self._resources.enter_context(closing(env)))
+            offline = [spec.agent[a].offline for a in seating.counts]
+            if not all(offline) and (any(offline) or isinstance(env, Standstill)):
+                problem = "BehaviorCloning and IQL never play while they train, and other agents must"
+                raise SpecError(f"{problem}. Give those a live environment of their own.", "env", e)
+            if all(offline) and not isinstance(env, Standstill):
+                self.envs[-1] = Standstill.of(env)
         self.clocks = [env.clock for env in self.envs]
         self.aeb_space = AEBSpace([group for env in self.envs for group in env.groups])
 
@@ -157,8 +175,14 @@ class Session:
             if start and agent.net:
                 envs = _scaled_as_saved(envs, start, agent.frozen)
             timed, clocks = agent.timed(sum(env.clock.max_frame for env in homes)), [env.clock for env in homes]
+            with under("memory", "dataset"):
+                recordings = self._recordings[a] = _find_recordings(agent, homes)
+            context = Context(timed, agent, groups, envs, clocks, self.seed, self.compiler)
             with seeded_globals(derive_seed(self.seed, "weights", a)):
-                algorithm = build_algorithm(Context(timed, agent, groups, envs, clocks, self.seed, self.compiler))
+                algorithm = build_algorithm(replace(context, recorded=sum(own.steps for own in recordings)))
+            if recordings:
+                with under("memory", "dataset"):
+                    check_fit(algorithm, recordings)
             if start is not None:
                 with under("init_from"):
                     algorithm.load_weights(start)
@@ -181,6 +205,16 @@ def read_starts(spec: Spec) -> Starts:
             with under("agent", a, "init_from"):
                 starts[str(a)] = agent.init_from.weights(agent, a)
     return starts
+
+
+def _find_recordings(agent: Any, homes: list[Env]) -> list[Recording]:
+    """An offline agent with no dataset of its own takes that of its environment."""
+    names = getattr(agent.memory, "dataset", None) or [
+        env.settings.name for env in homes if isinstance(env, DatasetEnv)
+    ]
+    if agent.offline and not names:
+        raise SpecError(f"{agent.algorithm.name} learns from recordings, so it needs this key")
+    return find_recordings(names) if names and not agent.frozen else []
 
 
 def _check_patterns(patterns: Any, seats: list[str]) -> None:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_
 
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.agent.start import StartSettings
+from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.experiment.meta import MetaSettings
 from slm_lab.experiment.vocabulary import Translation
@@ -60,6 +61,8 @@ class Spec(Settings):
     """Seeds, logging, evaluation and compute."""
     search: dict[str, Any] = {}
     """What the `search` mode varies: `key__sampler` leaves, nested or dotted."""
+    extract: ExtractSettings = ExtractSettings()
+    """How the `extract` mode plays and records."""
 
     _name: str = PrivateAttr("spec")
     _source: str = PrivateAttr("")
@@ -120,7 +123,8 @@ class Spec(Settings):
 
     def to_json(self, listed: bool = False) -> dict[str, Any]:
         """The spec as a file would hold it. Unless `listed`, a lone agent or environment is an object."""
-        blocks = plain(self.model_dump(exclude=set() if self.search else {"search"}))
+        unused = {key for key in ("search", "extract") if getattr(self, key) == Spec.model_fields[key].default}
+        blocks = plain(self.model_dump(exclude=unused))
         return blocks | {key: blocks[key][0] for key in ("agent", "env") if len(blocks[key]) == 1 and not listed}
 
     def explaining(self) -> AbstractContextManager[None]:

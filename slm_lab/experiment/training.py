@@ -97,7 +97,7 @@ class Training:
             self.journal.start()
             if session.starts:
                 write_archive(self.folder / "checkpoint" / "start.safetensors", session.starts)
-            session.loop.reset(session.seed)
+            session.begin()
             self._save()
             return
         lost = [env for env, own in zip(session.envs, state["envs"], strict=True) if not env.set_state(own)]

@@ -1,5 +1,6 @@
 """A saved policy, for use outside the lab."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slm_lab.agent.agent import Agent
+from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.env.info import InfoReader
 from slm_lab.rollout.saved_agent import stand_in, unpack_agent
 from slm_lab.space.aeb_space import AEBSpace
@@ -21,6 +23,7 @@ class Policy:
 
     def __init__(self, saved: dict[str, Any], packed: dict[str, Any], b: int) -> None:
         """`saved` is the agent, and `packed` the body's group."""
+        self._source = saved, packed, b
         self.group = group = stand_in(saved["a"], packed, [b])
         self.observation_space, self.action_space = group.states.space, group.actions.space
         self.label, self.learner = unpack_agent(saved, group, float32=True).learner_of(group)
@@ -32,9 +35,18 @@ class Policy:
         self._info = InfoReader((), group.actions, packed["masked"], lives=False)
         self._fresh = True
 
-    def reset(self) -> None:
-        """Start a new episode."""
-        self._fresh = True
+    def reset(self, rng: np.random.Generator | None = None) -> None:
+        """Start a new episode. With `rng` it explores in that one, as it did at the end of its training."""
+        self._fresh, greedy = True, rng is None
+        if greedy != self._agent.greedy:
+            self._agent.greedy, self.group.actor = greedy, None
+            if isinstance(self.learner, Learner):
+                self.learner.progress.frame = sys.maxsize
+                self.learner.hyper.advance(sys.maxsize)
+        self._agent.rng = rng or stream(0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy, self._source  # so that a worker can be sent one
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None) -> Any:
         """An action that the environment accepts. An action mask comes from the observation, `info` or `mask`."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.space.leaves import choices, leaves, nest
+from slm_lab.space.leaves import choices, leaves, nest, pick
 from slm_lab.spec.errors import SpecError
 
 # A bound this large stands for "none", as float32's largest value often does.
@@ -74,6 +74,15 @@ class ActionCodec:
             )
             for row in range(len(actions))
         ]
+
+    def encode_batch(self, actions: Any) -> np.ndarray:
+        """The reverse of `decode_batch`. What lies outside the bounds is clipped, as it would have been."""
+        parts = [(leaf, np.asarray(pick(actions, path))) for path, leaf in leaves(self.space, "action")]
+        ordered = sorted(parts, key=lambda part: isinstance(part[0], spaces.Box))
+        rows = np.concatenate([values.reshape(len(values), -1) for _, values in ordered], 1, dtype=np.float64)
+        indices, values = np.split(rows, [len(self.branches)], axis=1)
+        values = (values.clip(self.low, self.high) - self.middle) / np.where(self.radius, self.radius, 1)
+        return np.concatenate([indices - self.first, values], 1).astype(self.dtype)
 
     def _decode_leaves(self, actions: np.ndarray) -> list[np.ndarray]:
         indices = values = actions

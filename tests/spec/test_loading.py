@@ -132,8 +132,8 @@ def test_an_override_keeps_the_algorithms_other_defaults(load):
         (path.name, name)
         for path in sorted(shipped_folder().glob("*.json"))
         for name in read_spec_file(path)
-        # These need a player or a saved opponent, which other tests give them.
-        if path.name != "unity.json" and name != "ppo_against_frozen"
+        # These need a player, a saved opponent or a dataset, which other tests give them.
+        if path.name != "unity.json" and name not in ("ppo_against_frozen", "bc_cartpole", "iql_pendulum")
     ],
 )
 def test_every_shipped_spec_builds_and_its_resolved_form_is_a_fixed_point(file, name, caplog):

@@ -16,7 +16,6 @@ import slm_lab.env.unity  # noqa: F401  (makes mlagents_envs importable)
 # isort: split
 from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
 from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
-
 from tests.unity.demos import read_demo
 
 

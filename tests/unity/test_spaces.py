@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 from gymnasium import spaces
+from tests.unity.demos import read_demo
 
 from slm_lab.env.unity.behaviour import Behaviour, describe, picture
 from tests.support import ROOT
 from tests.unity import scenes
-from tests.unity.demos import read_demo
 from tests.unity.support import spec_of, started, transitions
 
 DEMOS = ROOT.parent / "shared" / "samples" / "unity-demos"

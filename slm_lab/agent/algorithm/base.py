@@ -45,6 +45,7 @@ class Algorithm(nn.Module):
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     defaults: ClassVar[dict[str, Any]] = {}  # of the agent's `memory`, `net` and `critic_net`, and of a "ConvNet"
     has_critic = False  # whether it reads `critic_net`
+    offline = False  # whether it learns from `memory.dataset` alone
     dense_bfloat16 = False  # whether it is known to learn as well with wide dense layers in bfloat16
     unread_net_keys: tuple[str, ...] = ()
     saved: tuple[str, ...] = ()
@@ -158,10 +159,12 @@ ALGORITHMS = Registry(
     {
         "ACKTR": "slm_lab.agent.algorithm.acktr:ACKTR",
         "ActorCritic": "slm_lab.agent.algorithm.actor_critic:ActorCritic",
+        "BehaviorCloning": "slm_lab.agent.algorithm.cloning:BehaviorCloning",
         "CrossQ": "slm_lab.agent.algorithm.crossq:CrossQ",
         "DQN": "slm_lab.agent.algorithm.dqn:DQN",
         "DoubleDQN": "slm_lab.agent.algorithm.dqn:DoubleDQN",
         "HydraDQN": "slm_lab.agent.algorithm.dqn:HydraDQN",
+        "IQL": "slm_lab.agent.algorithm.iql:IQL",
         "MAPPO": "slm_lab.agent.algorithm.ppo:MAPPO",
         "MultitaskDQN": "slm_lab.agent.algorithm.dqn:HydraDQN",
         "PPO": "slm_lab.agent.algorithm.ppo:PPO",

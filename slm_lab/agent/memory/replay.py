@@ -1,15 +1,16 @@
 """Experience replay."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import Memory, MemorySettings, require_room
 from slm_lab.agent.memory.frames import FrameRing
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import RunError, SpecError
-from slm_lab.spec.settings import Count
+from slm_lab.spec.settings import AS_LIST, Count
 from slm_lab.storage.state import Ring
 
 # From this many bytes on, a state is worth the walk that puts it together from single frames.
@@ -23,6 +24,9 @@ class ReplaySettings(MemorySettings):
     """Transitions kept. The oldest go first."""
     use_cer: bool = False
     """Combined experience replay: the newest transition is in every batch."""
+    dataset: Annotated[list[str], Field(min_length=1), AS_LIST] | None = None
+    """Recordings to fill it with before the run: a folder of Minari datasets or .demo files, one such file, a local
+    Minari id, or a list of those."""
 
 
 class Replay(Memory):

@@ -141,14 +141,8 @@ class Copies:
         env = self.envs[row]
         if anchor is None:
             return env.reset()
-        self._tape.anchors[row], seed = anchor, derive_seed(self._seed, self._start + row, anchor)
-        # An environment may draw from its own spaces, which `reset` does not seed.
-        spaces = {
-            id(own): own for layer in (env.unwrapped, env) for own in (layer.observation_space, layer.action_space)
-        }
-        for index, space in enumerate(spaces.values()):
-            space.seed(derive_seed(seed, "space", index))
-        return env.reset(seed=seed)
+        self._tape.anchors[row] = anchor
+        return seeded_reset(env, derive_seed(self._seed, self._start + row, anchor))
 
     def _begin(self, row: int, anchor: int | None) -> None:
         observation, info = self._reset(row, anchor)
@@ -168,3 +162,11 @@ class Copies:
         else:
             tick = self._tape.ticks + 1
             self._begin(row, tick if tick - self._tape.anchors[row] >= self._anchor_steps else None)
+
+
+def seeded_reset(env: Any, seed: int) -> tuple[Any, dict[str, Any]]:
+    """An environment may draw from its own spaces too, which `reset` does not seed."""
+    spaces = {id(own): own for layer in (env.unwrapped, env) for own in (layer.observation_space, layer.action_space)}
+    for index, space in enumerate(spaces.values()):
+        space.seed(derive_seed(seed, "space", index))
+    return env.reset(seed=seed)

@@ -1,0 +1,60 @@
+"""Filling a replay memory from recordings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slm_lab.agent.algorithm.base import Algorithm
+from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.env.recorded.recording import Recording, Steps
+from slm_lab.space.group import Group
+from slm_lab.space.rows import Columns
+from slm_lab.spec.errors import RunError, SpecError
+
+
+def check_fit(algorithm: Algorithm, recordings: Sequence[Recording]) -> None:
+    if not isinstance(algorithm, Learner):
+        raise SpecError("a dataset fills one memory, so the agent's bodies need equal spaces and shared weights")
+    for recording in recordings:
+        recording.require_spaces(algorithm.context.groups[0])
+    steps, room = sum(recording.steps for recording in recordings), algorithm.context.agent.memory.max_size
+    if steps > room:
+        raise SpecError(f"has {steps:,} transitions, and max_size is {room:,}. Raise max_size, or some would be lost.")
+
+
+def fill(learner: Learner, recordings: Sequence[Recording]) -> None:
+    """Hand over every transition as if the learner's first row had made it, before it has made any."""
+    group, size = learner.context.groups[0], learner.largest_block()
+    for recording in recordings:
+        for number, steps in enumerate(recording.episodes(group.states, group.actions)):
+            numbers = group.states.float_entries(steps.states), steps.actions, steps.rewards
+            if (
+                not all(np.isfinite(own).all() for own in numbers)
+                or group.actions.invalid_rows(steps.actions) is not None
+            ):
+                raise RunError(f"episode {number} of {recording.path} has a NaN, an infinity or an impossible action")
+            transitions = _transitions(steps, group)
+            for start in range(0, len(steps.rewards), size):
+                learner.take(group.e, {name: column[start : start + size] for name, column in transitions.items()})
+    learner.progress.transitions = 0
+
+
+def _transitions(steps: Steps, group: Group) -> Columns:
+    count, frames = len(steps.rewards), group.states.frames
+    percept = {"state": steps.states}
+    if frames > 1:  # an episode starts with its first state repeated
+        percept["state"] = steps.states[np.maximum(np.arange(count + 1)[:, None] + np.arange(1 - frames, 1), 0)]
+    if "mask" in group.rows.percept:
+        percept["mask"] = (
+            np.ones((count + 1, sum(group.actions.branches)), bool) if steps.masks is None else steps.masks
+        )
+    last = np.arange(count) == count - 1
+    return {
+        **{name: column[:-1] for name, column in percept.items()},
+        **{f"next_{name}": column[1:] for name, column in percept.items()},
+        "action": steps.actions,
+        "reward": steps.rewards.astype(np.float64),
+        "terminated": last & steps.terminated,
+        "truncated": last & (not steps.terminated),
+        "row": np.zeros(count, np.intp),
+    }

@@ -1,0 +1,159 @@
+"""One environment and its player, in whichever process plays."""
+
+import copy
+import mmap
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from slm_lab.dataset.episode import Episode, Padding
+from slm_lab.dataset.players import make_player
+from slm_lab.dataset.settings import ExtractSettings
+from slm_lab.env.gymnasium.copies import seeded_reset
+from slm_lab.env.gymnasium.factory import Factory
+from slm_lab.env.gymnasium.wrappers import EachFrame, FrameSkip
+from slm_lab.space.leaves import leaves, nest, pick
+from slm_lab.space.seeds import derive_seed, seeded_globals, stream
+from slm_lab.spec.errors import SpecError, under
+from slm_lab.spec.registry import import_object
+
+
+@dataclass(frozen=True)
+class Script:
+    """All that a process needs to play. `settings.max_steps` is set."""
+
+    factory: Factory
+    policy: Any
+    settings: ExtractSettings
+    seed: int
+
+
+class Frames(NamedTuple):
+    """Observations of one episode after another. `first` marks those of resets, so it is true at index 0."""
+
+    observations: np.ndarray
+    first: np.ndarray
+
+
+class _Step(NamedTuple):
+    observation: Any
+    action: Any
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: dict[str, Any]
+
+
+class Stage:
+    def __init__(self, script: Script) -> None:
+        self._seed, self._settings = script.seed, (settings := script.settings)
+        with seeded_globals(derive_seed(script.seed, "build")), ExitStack() as on_failure:
+            env = self.env = script.factory()
+            on_failure.callback(env.close)
+            self.action_space = env.action_space
+            with under("extract"):
+                if change := settings.on_frame:
+                    with under("on_frame"):
+                        self.env = EachFrame(env, import_object(change) if isinstance(change, str) else change)
+                if settings.frame_skip > 1:
+                    self.env = FrameSkip(self.env, settings.frame_skip)
+                self._seen: Any = self.env.observation_space
+                with under("pad"):
+                    self._padding = settings.pad and Padding(self._seen.shape or (), settings.pad)
+                self.observation_space = self._padding.space(self._seen) if self._padding else self._seen
+                self._player = make_player(script.policy, settings, self._seen, copy.deepcopy(self.action_space))
+            self.is_plain = self.env is env and not self._padding
+            on_failure.pop_all()
+        self._buffers: dict[int, Frames] = {}
+
+    def episode(self, number: int, keep_observations: bool = True, most_steps: int = sys.maxsize) -> Episode:
+        seed, steps = derive_seed(self._seed, "episode", number), []
+        with self._seeded(seed):
+            for step in islice(self._steps(seed), min(most_steps, sys.maxsize - 1) + 1):
+                observation = step.observation if keep_observations else None
+                # An environment may reuse its arrays and its dicts.
+                steps.append(step._replace(observation=copy.deepcopy(observation), info=_copied(step.info)))
+        observations, actions, rewards, terminations, truncations, infos = zip(*steps, strict=True)
+        frames = _stacked(self._seen, observations) if keep_observations else None
+        truncated = np.array(truncations[1:], bool)
+        truncated[-1] |= not terminations[-1]
+        return Episode(
+            seed,
+            self._padding(frames) if self._padding and frames is not None else frames,
+            _stacked(self.action_space, actions[1:]),
+            np.array(rewards[1:], np.float64),
+            np.array(terminations[1:], bool),
+            truncated,
+            list(infos),
+        )
+
+    def frames_layout(self, size: int) -> np.dtype:
+        """That of some Frames in one piece of memory."""
+        space = self.observation_space
+        if space.shape is None:
+            raise SpecError(f"observations of {space} are not one array. Use on_frame to pick one.")
+        return np.dtype([("observations", space.dtype, (size, *space.shape)), ("first", bool, (size,))], align=True)
+
+    def fill_batch(self, number: int, size: int, descriptor: int, offset: int) -> None:
+        """Play a batch into shared memory. Only its first reset is seeded: on Atari one costs hundreds of steps."""
+        if offset not in self._buffers:
+            self._buffers[offset] = map_frames(self.frames_layout(size), descriptor, offset)
+        observations, first = self._buffers[offset]
+        seed = derive_seed(self._seed, "batch", number)
+        steps = (step for episode in count() for step in self._steps(None if episode else seed, stream(seed, episode)))
+        with self._seeded(seed):
+            for index, step in enumerate(islice(steps, size)):
+                first[index] = step.action is None
+                if self._padding:
+                    observations[index] = 0  # whoever had this buffer last may have written on it
+                    observations[index][self._padding.inside] = step.observation
+                else:
+                    observations[index] = step.observation
+
+    def close(self) -> None:
+        self.env.close()
+
+    @contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        """Nothing in an episode may depend on the process that plays it: no global generator, nor torch's threads."""
+        threads: Any = nullcontext()
+        if "torch" in sys.modules:
+            from slm_lab.compute.compiler import torch_settings
+
+            threads = torch_settings(1)
+        with seeded_globals(seed), threads:
+            yield
+
+    def _steps(self, seed: int | None, rng: np.random.Generator | None = None) -> Iterator[_Step]:
+        """The reset, which has no action, and then each step."""
+        env, player, reward = self.env, self._player, 0.0
+        player.begin(rng or stream(seed or 0, "player"))
+        observation, info = env.reset() if seed is None else seeded_reset(env, seed)
+        yield _Step(observation, None, reward, False, False, info)
+        for _ in range(self._settings.max_steps or 0):
+            action = player.act(observation, reward, info)
+            kept = copy.deepcopy(action) if isinstance(action, np.ndarray | dict | tuple | list) else action
+            observation, reward, terminated, truncated, info = env.step(action)
+            yield _Step(observation, kept, reward, terminated, truncated, info)
+            if terminated or truncated:
+                return
+
+
+def map_frames(layout: np.dtype, descriptor: int, offset: int) -> Frames:
+    whole = np.ndarray((), layout, mmap.mmap(descriptor, layout.itemsize, offset=offset))
+    return Frames(whole["observations"], whole["first"])
+
+
+def _copied(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: value if np.isscalar(value) else copy.deepcopy(value) for key, value in info.items()}
+
+
+def _stacked(space: gymnasium.Space, values: Any) -> Any:
+    parts = (np.array([pick(value, path) for value in values], leaf.dtype) for path, leaf in leaves(space, "recorded"))
+    return nest(space, parts)

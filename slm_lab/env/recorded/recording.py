@@ -1,0 +1,50 @@
+"""What every kind of recording has in common."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.group import Group
+from slm_lab.space.observations import StateCodec
+from slm_lab.spec.errors import SpecError
+
+
+class Steps(NamedTuple):
+    """One episode of T steps, as the lab encodes it. It has T + 1 states and masks. If not terminated, it was cut."""
+
+    states: np.ndarray
+    masks: np.ndarray | None
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: bool
+
+
+class Recording:
+    path: Path
+    observation_space: Any
+    action_space: Any
+    steps: int
+    masked: bool
+
+    def episodes(self, states: StateCodec, actions: ActionCodec) -> Iterator[Steps]:
+        """Encoded for an environment whose spaces fit."""
+        raise NotImplementedError
+
+    def require_spaces(self, group: Group) -> None:
+        own = StateCodec(self.observation_space), ActionCodec(self.action_space)
+        shapes = [
+            (
+                [(part.path, part.shape, bool(part.highest)) for part in states.parts],
+                actions.branches,
+                actions.continuous,
+            )
+            for states, actions in (own, (group.states, group.actions))
+        ]
+        if shapes[0] != shapes[1] or not np.array_equal(own[1].first, group.actions.first):
+            raise SpecError(
+                f"{self.path} has the observations {self.observation_space} and the actions {self.action_space}, "
+                f"but {group.env_name} has {group.states.space} and {group.actions.space}"
+            )
