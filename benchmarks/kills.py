@@ -55,6 +55,10 @@ def outcome(run: Path) -> tuple[str, list[str]]:
     return json.loads((run / "summary.json").read_text())["sessions"][0]["weights_sha256"], rows
 
 
+def checkpoints(run: Path) -> int:
+    return max((int(path.stem) for path in run.glob("t0/s0/checkpoint/[0-9]*.json")), default=-1)
+
+
 def kill_often(name: str, kills: int, folder: Path) -> dict[str, str]:
     agent, env = CASES[name]
     meta = {"seed": 0, "threads": 1, "workers": 1, "compile": False, "eval_episodes": 1, "eval_max_t": 50}
@@ -62,10 +66,9 @@ def kill_often(name: str, kills: int, folder: Path) -> dict[str, str]:
     (spec := folder / "spec.json").write_text(json.dumps({name: {"agent": agent, "env": env, "meta": meta}}))
     whole, run, rng = folder / "whole", folder / "killed", random.Random(name)
     finish(launch(spec, name, "train", "--out", whole))
-    seconds = pd.read_csv(whole / "t0" / "s0" / "train.csv").wall_t.max()
 
     process, frame, done = launch(spec, name, "train", "--out", run), 0, 0
-    while not list(run.glob("t0/s0/checkpoint/*.json")):
+    while checkpoints(run) < 0:
         time.sleep(0.01)
     for done in range(1, kills + 1):
         assert process.stderr
@@ -76,8 +79,12 @@ def kill_often(name: str, kills: int, folder: Path) -> dict[str, str]:
                 if "resumes at frame" in line:
                     frame = int(line.split()[-1].strip(".").replace(",", ""))
                     break
-            # On average, an even share of what is left of the run.
-            time.sleep(rng.uniform(0, 2) * seconds * (1 - frame / env["max_frame"]) / (kills - done + 3))
+            # On average, an even share of the checkpoints that are left.
+            left = (env["max_frame"] - frame) / meta["checkpoint_frequency"]
+            goal = checkpoints(run) + rng.uniform(0, 2) * left / (kills - done + 8)
+            while checkpoints(run) < int(goal) and process.poll() is None:
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 0.05))
         if process.poll() is not None:
             done -= 1
             break

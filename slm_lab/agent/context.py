@@ -15,6 +15,12 @@ from slm_lab.space.seeds import stream
 from slm_lab.spec.errors import RunError, SpecError
 
 
+class UnforeseenError(RunError):
+    """Bodies have come whose `spaces` an agent's nets were not built for."""
+
+    spaces: str
+
+
 @dataclass(frozen=True)
 class Context:
     """One learner's place in a session. An agent is one learner, or has one for each task or for each body."""
@@ -64,12 +70,12 @@ class Context:
         has = f"{self.groups[0].env_name} has {self.actions.space}"
         return SpecError(f"{self.agent.algorithm.name} needs {needs}, but {has}. Use {instead}.", "algorithm", "name")
 
-    def unforeseen(self, group: Group) -> RunError:
-        """The error for late bodies whose spaces the agent's nets were not built for."""
+    def unforeseen(self, group: Group) -> "UnforeseenError":
         spaces = f"{group.states.space} and {group.actions.space}"
-        return RunError(
-            f"{group.locate()}: {self.agent.name} has no net for {spaces}. Give such seats their own agent."
-        )
+        advice = "Give such seats an agent of their own that has one from the start, or set share_weights to false."
+        error = UnforeseenError(f"{self.agent.name} has no net for bodies of {group.env_name} with {spaces}. {advice}")
+        error.spaces = spaces
+        return error
 
     def rng(self, name: str) -> np.random.Generator:
         """A random stream that depends only on the session's seed, the learner and `name`."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from slm_lab.agent.net.base import TRAINING_KEYS
-from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError, show
-from slm_lab.spec.settings import Settings, Whole, with_defaults
+from slm_lab.spec.settings import Settings, Whole, either, with_defaults
 from slm_lab.storage.saved_run import SavedRun
 
 
@@ -22,6 +21,10 @@ class StartSettings(Settings):
     """By default, the best."""
     agent: Whole | None = None
     """By default the only one, or else the one with this agent's index."""
+    env: Whole | None = None
+    """Where that agent's bodies have different weights: take only those in this environment."""
+    body: Annotated[Whole | str | None, either("an index or a seat's name")] = None
+    """The same for one body, by its `b` or its seat. By default, each body takes the weights of its like there."""
     checkpoint: Literal["best", "last"] | None = None
     """By default the best, or the last where the run has several agents."""
 
@@ -49,8 +52,8 @@ class StartSettings(Settings):
             return with_defaults({key: saved[key] for key in keys if saved[key] is not None}, block)
         return with_defaults({"net": _architecture(saved["net"])} if saved["net"] else {}, block)
 
-    def weights(self, agent: Any, a: int) -> Columns:
-        """For an agent with these resolved settings, whose nets must compute what the run's did."""
+    def read(self, agent: Any, a: int) -> dict[str, Any]:
+        """The saved weights and bodies, for an agent with these resolved settings. Its nets must compute the same."""
         saved = self.saved_agent(a)
         for role in ("net", "critic_net"):
             own = getattr(agent, role) or agent.net
@@ -60,7 +63,28 @@ class StartSettings(Settings):
                     raise SpecError(
                         f"{self.run} has {role}.{key} {show(theirs.get(key))}, but this agent {show(value)}"
                     )
-        return saved["weights"]
+        groups = [
+            packed | {key: packed[key][index : index + 1] for key in ("slots", "seats", "labels")}
+            for packed, index in pick_bodies(saved, self.env, self.body)
+        ]
+        return {
+            "weights": saved["weights"],
+            "groups": saved["groups"] if (self.env, self.body) == (None, None) else groups,
+        }
+
+
+def pick_bodies(saved: dict[str, Any], env: int | None, body: int | str | None) -> list[tuple[dict[str, Any], int]]:
+    """Some of a saved agent's bodies, each as its group and its index there. `body` is a `b` or a seat."""
+    bodies = [(packed, index, b) for packed in saved["groups"] for index, b in enumerate(packed["slots"])]
+    picked = [
+        (packed, index)
+        for packed, index, b in bodies
+        if env in (None, packed["e"]) and body in (None, b, *packed["seats"][index : index + 1])
+    ]
+    if not picked:
+        known = [[packed["e"], b] for packed, _, b in bodies]
+        raise SpecError(f"the agent has no such body. Its [env, body] pairs are {show(known)}.")
+    return picked
 
 
 def _architecture(net: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,21 +3,21 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from slm_lab.agent.context import UnforeseenError
+from slm_lab.agent.start import pick_bodies
 from slm_lab.compute.compiler import torch_settings
 from slm_lab.env.base import Purpose
 from slm_lab.experiment.record import versions
 from slm_lab.experiment.resolve import EVAL_MAX_T
 from slm_lab.experiment.spec import Spec
-from slm_lab.rollout.evaluation import Evaluator
+from slm_lab.rollout.evaluation import Evaluator, score_bodies
 from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
-from slm_lab.rollout.saved_agent import unpack_agent
+from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
 from slm_lab.rollout.video import check_video_path, has_display, record
 from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import derive_seed
@@ -69,14 +69,16 @@ class Playback:
         agents = policy["agents"] if agent is None else [pick_agent(policy["agents"], agent)]
         if not (learners := [saved for saved in agents if saved["settings"]["net"]]):
             raise SpecError(f"{agents[0]['settings']['algorithm']['name']} has no net to export")
+        usual = entry == self._run.best_session() and self._checkpoint is None
+        origin = "" if usual else f"_t{entry['trial']}s{entry['session']}_{policy['checkpoint']}"
         folder = out or self._run.path / "export"
         for saved in learners:
-            bodies = distinct_bodies(saved, [(packed, b) for packed in saved["groups"] for b in packed["slots"]])
-            for packed, b in bodies:
+            bodies = distinct_bodies(pick_bodies(saved, None, None))
+            for packed, index in bodies:
                 name = re.sub(r"[^\w-]+", "_", saved["settings"]["name"])[:50]
-                place = f"_e{packed['e']}b{b}" if len(bodies) > 1 else ""
-                files.append(folder / f"agent{saved['a']}_{name}{place}.onnx")
-                write_atomically(files[-1], to_onnx(Policy(saved, packed, b)))
+                place = f"_e{packed['e']}b{packed['slots'][index]}" if len(bodies) > 1 else ""
+                files.append(folder / f"agent{saved['a']}_{name}{place}{origin}.onnx")
+                write_atomically(files[-1], to_onnx(Policy(saved, packed, index)))
         picked = {key: entry[key] for key in ("trial", "session")} | {"checkpoint": policy["checkpoint"]}
         return self._summary("export", []) | picked | {"files": list(map(str, files))}
 
@@ -95,13 +97,13 @@ class Playback:
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
                     max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
                     evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, max_t)
-                    with closing(evaluator), under("env", e):
-                        bodies += _scores(e, play(evaluator, e, derive_seed(own_seed, "play", e)))
+                    with closing(evaluator), under("env", e), _as_mistake():
+                        bodies += score_bodies(e, play(evaluator, e, derive_seed(own_seed, "play", e)))
             known = {tuple(body["aeb"]): body for body in entry["bodies"]}
             bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
-            sessions.append(
-                entry | {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
-            )
+            played = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
+            played["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
+            sessions.append({key: own for key, own in entry.items() if key != "score"} | played)
         return self._summary(mode, sessions)
 
     def _summary(self, mode: str, sessions: list[dict[str, Any]]) -> dict[str, Any]:
@@ -109,8 +111,9 @@ class Playback:
         return about | {"run": str(self._run.path), "sessions": sessions, "versions": versions()}
 
 
-def _scores(e: int, episodes: Columns) -> Iterator[dict[str, Any]]:
-    for a, b in np.unique(np.stack([episodes["a"], episodes["b"]], 1), axis=0).tolist():
-        returns = episodes["total_reward"][(episodes["a"] == a) & (episodes["b"] == b)]
-        spread = {"eval_return_std": float(returns.std())}
-        yield {"aeb": [a, e, b], "episodes": len(returns), "eval_return": float(returns.mean())} | spread
+@contextmanager
+def _as_mistake() -> Iterator[None]:
+    try:
+        yield
+    except UnforeseenError as error:
+        raise SpecError(f"the saved policy has no net for its spaces, {error.spaces}") from None

@@ -1,15 +1,20 @@
 """What a resumed run may change, and what it needs to find."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import closing
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from slm_lab.agent.net.base import TRAINING_KEYS
+from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec
 from slm_lab.spec.errors import Key, SpecError, show
+from slm_lab.storage.archive import split
 from slm_lab.storage.checkpoints import Checkpoints
+from slm_lab.storage.state import capture
 from slm_lab.storage.table import read_rows
 
 log = logging.getLogger(__name__)
@@ -35,9 +40,27 @@ _INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile")
 
 def inherit(spec: Spec, earlier: Spec) -> Spec:
     """Where a spec leaves a choice open that shapes the results, it takes the one that the run made."""
-    unset = [key for key in _INHERITED if getattr(spec.meta, key) == type(spec.meta).model_fields[key].default]
+    unset = [
+        key for key in _INHERITED if key not in spec.meta.model_fields_set or (key, spec.meta.seed) == ("seed", None)
+    ]
     meta = spec.meta.replace(**{key: getattr(earlier.meta, key) for key in unset})
     return spec.replace(meta=meta.replace(eval_episodes=meta.eval_episodes) if "eval_frequency" in unset else meta)
+
+
+def with_critics(overrides: Mapping[str, Any], earlier: Spec) -> dict[str, Any]:
+    """A recorded `critic_net` has every key. Where one is the same as in `net`, it goes on following that."""
+    agents, followed = earlier.to_json(listed=True)["agent"], {}
+    for path, value in overrides.items():
+        if found := re.fullmatch(r"agent\.(?:(\d+)\.)?net\.(.+)", path):
+            agent = agents[min(int(found[1] or 0), len(agents) - 1)]
+            own, critics = (_look_up(agent[role], found[2].split(".")) for role in ("net", "critic_net"))
+            if agent["critic_net"] and own == critics:
+                followed[path.replace(".net.", ".critic_net.", 1)] = value
+    return followed | dict(overrides)
+
+
+def _look_up(block: Any, keys: list[str]) -> Any:
+    return reduce(lambda inner, key: inner.get(key) if isinstance(inner, dict) else None, keys, block)
 
 
 def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
@@ -49,6 +72,10 @@ def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
     _refuse(spec, fixed, "Start a new run for that. It can take this one's weights, with agent.init_from.")
     for path, before, after in changes if resolved else ():
         log.info("%s changes from %s to %s.", spec.spell(path), show(before), show(after))
+    budgets, period = [max(env.max_frame for env in own.env) for own in (earlier, spec)], earlier.meta.eval_frequency
+    if resolved and isinstance(period, int) and period == spec.meta.eval_frequency and budgets[1] > 10 * budgets[0]:
+        advice = "For fewer, set meta.eval_frequency and meta.log_frequency too"
+        log.warning("The run keeps its frequencies, so it now has %d evaluations. %s.", budgets[1] // period, advice)
     return bool(changes)
 
 
@@ -74,7 +101,7 @@ def _refuse(spec: Spec, changes: list[tuple[tuple[Key, ...], Any, Any]], advice:
         raise error
 
 
-def check_checkpoint(folder: Path, spec: Spec, fall_back: bool) -> None:
+def check_checkpoint(folder: Path, session: Session, fall_back: bool) -> None:
     """Refuse a session that could not go on, before anything in the run is touched."""
     with closing(Checkpoints(folder / "checkpoint")) as checkpoints:
         state = checkpoints.load(fall_back)
@@ -84,9 +111,25 @@ def check_checkpoint(folder: Path, spec: Spec, fall_back: bool) -> None:
         return
     for name, table in state["training"]["journal"]["tables"].items():
         read_rows(folder / f"{name}.csv", **table)
+    spec, saved = session.spec, _shapes(state["session"])
+    for path, shape in _shapes(capture(session)).items():
+        if saved.get(path) != shape:
+            raise SpecError(
+                f"{folder} was saved with other nets or spaces than its spec builds now: {path} had the shape "
+                f"{saved.get(path)}, and has {shape}. Has the code of a net or an environment changed?"
+            )
     for e, (clock, env) in enumerate(zip(state["session"]["clocks"], spec.env, strict=True)):
         if env.max_frame < min(clock["frame"], clock["budget"]):
             raise SpecError(f"{folder} is at frame {clock['frame']:,} already", spec.spell(("env", e, "max_frame")))
+
+
+def _shapes(state: Any) -> dict[str, tuple[int, ...]]:
+    """Those of a session's tensors and rows, which stay as they were built."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    split(
+        state, lambda path, array: shapes.update({path: array.shape} if re.search("/(tensors|arrays)/", path) else {})
+    )
+    return shapes
 
 
 def _differences(before: Any, after: Any, path: tuple[Key, ...]) -> Iterator[tuple[tuple[Key, ...], Any, Any]]:

@@ -1,6 +1,5 @@
 """A session: one seed of one spec."""
 
-import hashlib
 import secrets
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
@@ -16,6 +15,7 @@ from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
+from slm_lab.rollout.saved_agent import start_from, weights_sha256
 from slm_lab.rollout.video import has_display
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.layout import AEB
@@ -28,7 +28,7 @@ from slm_lab.workers.process import usable_cores
 if TYPE_CHECKING:
     import pandas as pd
 
-Starts = dict[str, Columns]  # the weights that agents start from, by their index
+Starts = dict[str, dict[str, Any]]  # the saved agents that agents start from, by their index
 
 
 class Session:
@@ -70,6 +70,8 @@ class Session:
             with self.computing():
                 self.agents = [self._build_agent(a) for a in range(len(spec.agent))]
             self.algorithms = [agent.algorithm for agent in self.agents]
+            learning = {a for a, own in enumerate(spec.agent) if not own.frozen and own.algorithm.name != "Random"}
+            self.contestants = learning or set(range(len(spec.agent)))  # the agents by which the session is judged
             self.loop = Loop(self.aeb_space, self.agents, self.envs)
             self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
             on_failure.pop_all()
@@ -99,10 +101,7 @@ class Session:
 
     def summarize(self) -> dict[str, Any]:
         """This session's entry in `summary.json`."""
-        digest = hashlib.sha256()
-        for _, array in sorted(self.weights().items()):
-            digest.update(array.tobytes())
-        bodies = [
+        bodies: list[dict[str, Any]] = [
             {
                 "aeb": list(body.aeb),
                 "episodes": body.latest("eval", "episodes") or 0,
@@ -111,6 +110,7 @@ class Session:
             | ({"seat": body.seat} if body.seat else {})
             for body in self.aeb_space.bodies
         ]
+        returns = [own["eval_return"] for own in bodies if own["aeb"][0] in self.contestants and own["episodes"]]
         return {
             "session": self.index,
             "seed": self.seed,
@@ -120,7 +120,8 @@ class Session:
             "compile_seconds": round(self.compiler.seconds, 2),
             "compiled": sorted(self.compiler.compiled_steps),
             "threads": self.meta.threads,
-            "weights_sha256": digest.hexdigest(),
+            "weights_sha256": weights_sha256([algorithm.weights() for algorithm in self.algorithms]),
+            "score": sum(returns) / len(returns) if returns else None,
             "bodies": bodies,
         }
 
@@ -155,13 +156,13 @@ class Session:
             if not any(env.open_seats for env in homes):
                 _check_patterns(agent.seats or (), [seat for group in groups for seat in group.seats])
             if start and agent.net:
-                envs = _scaled_as_saved(envs, start, agent.frozen)
+                envs = _scaled_as_saved(envs, start["weights"], agent.frozen)
             timed, clocks = agent.timed(sum(env.clock.max_frame for env in homes)), [env.clock for env in homes]
             with seeded_globals(derive_seed(self.seed, "weights", a)):
                 algorithm = build_algorithm(Context(timed, agent, groups, envs, clocks, self.seed, self.compiler))
             if start is not None:
                 with under("init_from"):
-                    algorithm.load_weights(start)
+                    start_from(algorithm, start)
         return Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a), greedy=agent.frozen)
 
 
@@ -179,7 +180,7 @@ def read_starts(spec: Spec) -> Starts:
     for a, agent in enumerate(spec.agent):
         if agent.init_from:
             with under("agent", a, "init_from"):
-                starts[str(a)] = agent.init_from.weights(agent, a)
+                starts[str(a)] = agent.init_from.read(agent, a)
     return starts
 
 

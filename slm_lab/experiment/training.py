@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy as np
 from slm_lab.experiment.journal import Journal
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.signals import deferred_interrupts
+from slm_lab.rollout.evaluation import score_bodies
 from slm_lab.rollout.saved_agent import pack_agent
 from slm_lab.space.seeds import GlobalGenerators, derive_seed, seeded_globals
 from slm_lab.spec.errors import RunError
-from slm_lab.storage.archive import archive_bytes, write_archive
+from slm_lab.storage.archive import DamagedError, archive_bytes, read_archive, write_archive
 from slm_lab.storage.checkpoints import Checkpoints
 from slm_lab.storage.state import capture, restore
 from slm_lab.workers.watchdog import Call, Watchdog
@@ -26,7 +28,6 @@ log = logging.getLogger(__name__)
 CHECKPOINT_SECONDS = 90.0
 # Finished episodes go to disk at least this often, so that memory stays flat however rarely the run logs.
 _EPISODE_FLUSH_FRAMES = 100_000
-_START_SECONDS = 10.0  # that a first reset may take on top of the time-out, to start its workers
 
 
 class Training:
@@ -36,7 +37,7 @@ class Training:
     that goes on from it writes those itself, just as one with a larger budget would have.
     """
 
-    saved = ("handled", "evaluated_at", "best", "journal", "globals")
+    saved = ("handled", "evaluated_at", "scores", "scored_at", "journal", "globals")
 
     def __init__(self, session: Session, folder: Path, fall_back: bool = False) -> None:
         """With `fall_back`, a damaged checkpoint gives way to the one before it."""
@@ -51,16 +52,17 @@ class Training:
         )
         self.handled = {duty: [0] * envs for duty in self._periods}  # the frame at which each was last done
         self.evaluated_at = [-1] * envs  # the tick
-        self.best: float | None = None
+        self.scores: list[list[float]] = [[] for _ in range(envs)]  # the latest, of each body that counts
+        self.scored_at = [-1] * envs  # the updates of its agents
+        self._best = -np.inf
         self.evaluations = self.evaluated_frame = 0  # since it started or resumed; the frame of the latest
         self._saved_at, self._saved_tick = time.monotonic(), -1
         self._pausing = self._stopping = self._evaluating = False
 
     def request_stop(self) -> bool:
-        """The first request waits for the end of the tick. Returns whether this one need not."""
-        at_once = self._stopping or self._evaluating or self.session.compiler.building
+        """Stop at the end of the tick. Returns whether not to wait: evaluating and compiling change nothing."""
         self._stopping = self._pausing = True
-        return at_once
+        return self._evaluating or self.session.compiler.building
 
     def steps(self) -> Generator[None, None, None]:
         """A stop raises KeyboardInterrupt, after saving."""
@@ -82,6 +84,8 @@ class Training:
                 if isinstance(error, KeyboardInterrupt) and self._evaluating:  # which changes nothing in training
                     self._save()
                     self.checkpoints.wait()
+                elif isinstance(error, KeyboardInterrupt) and self._saved_tick != session.loop.ticks:
+                    log.warning("It stopped at once, so a resumed run goes on from the checkpoint before.")
                 if self._saved_tick >= 0:
                     with suppress(RunError):  # what went wrong first is what matters
                         self.journal.write_train(range(len(session.envs)))
@@ -90,9 +94,13 @@ class Training:
                     raise RunError(f"{place}: something called exit({error.code!r})") from None
                 raise
             self.checkpoints.wait()
+        if self._stopping:
+            raise KeyboardInterrupt
 
     def _begin(self) -> None:
         session, state = self.session, self.checkpoints.load(self._fall_back)
+        with suppress(DamagedError):  # the file is the record, as it may be newer than the checkpoint
+            self._best = read_archive(self.folder / "checkpoint" / "best.safetensors")["score"]
         if state is None:
             self.journal.start()
             if session.starts:
@@ -100,10 +108,12 @@ class Training:
             session.loop.reset(session.seed)
             self._save()
             return
-        lost = [env for env, own in zip(session.envs, state["envs"], strict=True) if not env.set_state(own)]
+        with session.aeb_space.adding_as_in(state["session"]["aeb_space"]):
+            lost = [env for env, own in zip(session.envs, state["envs"], strict=True) if not env.set_state(own)]
         restore(session, state["session"])
         restore(self, state["training"])
         self._saved_tick = session.loop.ticks
+        write_archive(self.folder / "checkpoint" / "last.safetensors", self._policy())  # it may not have been written
         log.info("Session %d resumes at frame %s.", session.index, f"{self._frame():,}")
         for env in lost:
             log.warning(
@@ -170,42 +180,41 @@ class Training:
         self._evaluate({e: clocks[e].frame // period * period for e in self._due("eval") if not clocks[e].spent})
 
     def _evaluate(self, frames: dict[int, int], episodes: int | None = None) -> None:
-        """Evaluate these environments, and keep the policy if it is the best so far."""
+        """Evaluate these environments, and keep the policy if it is the best so far.
+
+        To judge that, any other whose agents have learned since its last score is played too, but not recorded.
+        """
+        if not frames:
+            return
         session = self.session
+        updates = [sum(session.algorithms[a].updates for a in env.seating.counts) for env in session.envs]
+        stale = {e: session.clocks[e].frame for e, count in enumerate(updates) if count != self.scored_at[e]}
         with session.watch.aside():
             self._evaluating = True
             results = {
                 e: session.evaluators[e].run(derive_seed(session.seed, "eval", e, frame), episodes)
-                for e, frame in frames.items()
+                for e, frame in sorted((stale | frames).items())
             }
             self._evaluating = False
+            for e, played in results.items():
+                bodies = [body for body in score_bodies(e, played) if body["aeb"][0] in session.contestants]
+                self.scores[e], self.scored_at[e] = [body["eval_return"] for body in bodies], updates[e]
+                if session.envs[e].disturbed:
+                    self._restart(session.envs[e])
             for e, frame in frames.items():
                 self.journal.write_eval(e, frame, results[e])
                 self.evaluated_at[e], self.handled["eval"][e] = session.loop.ticks, session.clocks[e].frame
-                if not session.envs[e].lasting:
-                    session.evaluators[e].close()
-                if session.envs[e].disturbed:
-                    self._restart(session.envs[e])
-            if frames:
-                self.evaluations, self.evaluated_frame = self.evaluations + 1, max(frames.values())
-                self._keep_if_best()
-
-    def _scores(self) -> list[float]:
-        """The latest evaluation of each body that learns, once every environment has had one."""
-        session = self.session
-        bodies = [body for body in session.aeb_space.bodies if not session.agents[body.aeb[0]].greedy]
-        learning = [body for body in bodies if session.spec.agent[body.aeb[0]].algorithm.name != "Random"]
-        scores = [body.latest("eval", "total_reward") for body in learning or bodies or session.aeb_space.bodies]
-        return [score for score in scores if score is not None] if min(self.evaluated_at) >= 0 else []
+            self.evaluations, self.evaluated_frame = self.evaluations + 1, max(frames.values())
+            self._keep_if_best()
 
     def _keep_if_best(self) -> None:
-        if (scores := self._scores()) and (self.best is None or np.mean(scores) >= self.best):
-            self.best = float(np.mean(scores))
-            write_archive(self.folder / "checkpoint" / "best.safetensors", self._policy() | {"score": self.best})
+        if (scores := list(chain(*self.scores))) and np.mean(scores) >= self._best:
+            self._best = float(np.mean(scores))
+            write_archive(self.folder / "checkpoint" / "best.safetensors", self._policy() | {"score": self._best})
 
     def _reached_goal(self) -> bool:
         goal = self.session.meta.stop_return
-        return goal is not None and min(self._scores(), default=-np.inf) >= goal
+        return goal is not None and min(chain(*self.scores), default=-np.inf) >= goal
 
     def _restart(self, env: Any) -> None:
         self.session.loop.restart(env, derive_seed(self.session.seed, "restart", env.e, env.clock.frame))
@@ -226,11 +235,5 @@ class Training:
 
     def _look(self) -> Call | None:
         """From the watchdog's thread: ask for a pause, and say which call to an environment is under way."""
-        session, self._pausing = self.session, True
-        for loop in (session.loop, *(evaluator.loop for evaluator in session.evaluators)):
-            env = loop and loop.busy
-            if loop and env and env.watched and env.settings.timeout and not session.dev:
-                place = ("" if loop is session.loop else "in an evaluation, ") + env.locate()
-                limit = env.settings.timeout + (0 if loop.ticks else _START_SECONDS)
-                return Call((id(loop), env.e, loop.ticks), limit, place)
-        return None
+        self._pausing = True
+        return self.session.loop.call()

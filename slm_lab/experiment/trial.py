@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
 from slm_lab.experiment.record import Record
-from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit
+from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit, with_critics
 from slm_lab.experiment.runner import Job, saved_starts
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec
@@ -53,7 +53,7 @@ class Trial:
         if saved.is_search:
             raise SpecError(f"{saved.path} is a search. Use search@{saved.path}, or train its best_spec.json.")
         earlier = load_run_spec(saved.spec_file())
-        wanted = inherit(spec or load_run_spec(saved.spec_file(), overrides), earlier)
+        wanted = inherit(spec or load_run_spec(saved.spec_file(), with_critics(dict(overrides), earlier)), earlier)
         check_changes(earlier, wanted, resolved=False)
         session = Session(wanted, starts=saved_starts(session_path(saved.path, 0, 0)))
         with ExitStack() as on_failure:
@@ -92,7 +92,7 @@ class Trial:
     def _check_checkpoints(self) -> None:
         assert self._resumed
         for index in range(self.spec.meta.max_session):
-            check_checkpoint(session_path(self._resumed.path, 0, index), self.spec, self._fall_back)
+            check_checkpoint(session_path(self._resumed.path, 0, index), self.session, self._fall_back)
 
     def _jobs(self, record: Record) -> list[Job]:
         """Record the spec, and list the sessions that have something left to do."""

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from slm_lab.env.base import ENV_KINDS, Env, EnvSettings, Purpose
 from slm_lab.rollout.loop import Loop
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
+from slm_lab.space.logs import mean_by_body
 from slm_lab.space.rows import Columns, join
 from slm_lab.space.seating import Seating
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError
+from slm_lab.workers.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,8 @@ class Evaluator:
                     episodes |= {"a": np.full(len(body), group.a), "b": np.array(group.slots)[body]}
                     blocks.append({name: column[first + copy < count] for name, column in episodes.items()})
         except RunError as error:
-            raise RunError(f"in an evaluation, {error}") from None
+            error.args = (f"in an evaluation, {error}",)
+            raise
         return join(blocks)
 
     def close(self) -> None:
@@ -81,7 +85,7 @@ class Evaluator:
         for agent in loop.agents:
             agent.rng = stream(seed, "act", agent.a)
         finished: dict[Group, np.ndarray] = {}  # the rows that have played their part
-        with seeded_globals(seed):
+        with seeded_globals(seed), Watchdog(loop.call):
             loop.reset(seed)
             for group in env.groups:
                 group.assembler.take_episodes()  # what was left of the last round
@@ -116,3 +120,15 @@ class Evaluator:
             return episodes
         _, first = np.unique(episodes["row"], return_index=True)
         return {name: column[first] for name, column in episodes.items()}
+
+
+def score_bodies(e: int, episodes: Columns) -> list[dict[str, Any]]:
+    """An entry like a summary's for each body that played some of an evaluation's episodes."""
+    bodies, body = np.unique(np.stack([episodes["a"], episodes["b"]], 1), axis=0, return_inverse=True)
+    means = mean_by_body(body, episodes["total_reward"], len(bodies))
+    spreads = np.sqrt(mean_by_body(body, (episodes["total_reward"] - means[body]) ** 2, len(bodies)))
+    columns = bodies.tolist(), np.bincount(body).tolist(), means.tolist(), spreads.tolist()
+    return [
+        {"aeb": [a, e, b], "episodes": count, "eval_return": mean, "eval_return_std": spread}
+        for (a, b), count, mean, spread in zip(*columns, strict=True)
+    ]

@@ -6,6 +6,9 @@ from slm_lab.agent.agent import Agent
 from slm_lab.env.base import Env
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.seeds import derive_seed
+from slm_lab.workers.watchdog import Call
+
+_START_SECONDS = 10.0  # that a first reset may take on top of the time-out, to start its workers
 
 
 class Loop:
@@ -61,6 +64,13 @@ class Loop:
                 group.after_step()
         for agent in self.agents:
             agent.space_update()
+
+    def call(self) -> Call | None:
+        """For a watchdog: the step or reset that is under way. One that someone watches may wait at a breakpoint."""
+        env = self.busy
+        if not (env and env.watched and env.settings.timeout) or env.purpose.dev:
+            return None
+        return Call((env.e, self.ticks), env.settings.timeout + (0 if self.ticks else _START_SECONDS), env.locate())
 
     def _take_turn(self, env: Env) -> bool:
         """Spread an environment's steps evenly over the ticks."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from slm_lab.agent.agent import Agent
+from slm_lab.agent.start import pick_bodies
 from slm_lab.env.info import InfoReader
 from slm_lab.rollout.saved_agent import stand_in, unpack_agent
 from slm_lab.space.aeb_space import AEBSpace
@@ -19,11 +20,11 @@ from slm_lab.storage.saved_run import SavedRun
 class Policy:
     """One body's greedy policy. It keeps stacked frames and recurrent state: call `reset` between episodes."""
 
-    def __init__(self, saved: dict[str, Any], packed: dict[str, Any], b: int) -> None:
-        """`saved` is the agent, and `packed` the body's group."""
-        self.group = group = stand_in(saved["a"], packed, [b])
+    def __init__(self, saved: dict[str, Any], packed: dict[str, Any], index: int) -> None:
+        """`saved` is the agent, `packed` the body's group, and `index` its place there."""
+        self.group = group = stand_in(saved["a"], packed, [packed["slots"][index]])
         self.observation_space, self.action_space = group.states.space, group.actions.space
-        self.label, self.learner = unpack_agent(saved, group, float32=True).learner_of(group)
+        _, self.learner = unpack_agent(saved, group, float32=True).learner_of(group)
         space = AEBSpace([group])
         self._agent, self._states = (
             Agent(self.learner, group.a, space, stream(0), greedy=True),
@@ -78,17 +79,9 @@ def load_policy(
     saved_run = SavedRun(run)
     agents = saved_run.policy(saved_run.best_session(trial, session), checkpoint)["agents"]
     saved = pick_agent(agents, agent)
-    bodies = [
-        (packed, b)
-        for packed in saved["groups"]
-        for index, b in enumerate(packed["slots"])
-        if env in (None, packed["e"]) and body in (None, b, *packed["seats"][index : index + 1])
-    ]
-    if not bodies:
-        known = [[packed["e"], b] for packed in saved["groups"] for b in packed["slots"]]
-        raise SpecError(f"the agent has no such body. Its [env, body] pairs are {show(known)}.")
-    if len(distinct := distinct_bodies(saved, bodies)) > 1:
-        known = [[packed["e"], b] for packed, b in distinct]
+    bodies = pick_bodies(saved, env, body)
+    if len(distinct := distinct_bodies(bodies)) > 1:
+        known = [[packed["e"], packed["slots"][index]] for packed, index in distinct]
         raise SpecError(f"the agent's bodies have different policies. Pick one with env= and body=: {show(known)}.")
     return Policy(saved, *bodies[0])
 
@@ -102,15 +95,9 @@ def pick_agent(agents: list[dict[str, Any]], index: int | None) -> dict[str, Any
     return agents[index or 0]
 
 
-def distinct_bodies(
-    saved: dict[str, Any], bodies: list[tuple[dict[str, Any], int]]
-) -> list[tuple[dict[str, Any], int]]:
-    """One of these bodies for each policy among them."""
-    settings = saved["settings"]
+def distinct_bodies(bodies: list[tuple[dict[str, Any], int]]) -> list[tuple[dict[str, Any], int]]:
+    """One of these bodies for each policy among them: each set of weights, and each way of reading and acting."""
     first: dict[Any, tuple[dict[str, Any], int]] = {}
-    by_env = (settings["net"] or {}).get("type") == "HydraMLPNet" or settings["algorithm"].get("centralized_critic")
-    for packed, b in bodies:
-        traits = {key: value for key, value in packed.items() if key not in ("e", "slots", "seats", "env")}
-        place = (packed["e"], b) if not settings["share_weights"] else packed["e"] if by_env else None
-        first.setdefault((place, repr(traits)), (packed, b))
+    for packed, index in bodies:
+        first.setdefault((packed["labels"][index], repr((packed["observations"], packed["actions"]))), (packed, index))
     return list(first.values())

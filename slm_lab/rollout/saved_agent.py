@@ -1,10 +1,13 @@
 """An agent as a policy file holds it: its settings, spaces and weights. It comes back without an environment."""
 
+import hashlib
 import json
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from slm_lab.agent.agent import build_algorithm
 from slm_lab.agent.algorithm.base import Algorithm
+from slm_lab.agent.composite.base import by_label
 from slm_lab.agent.context import Context
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.compute.compiler import Compiler
@@ -13,8 +16,9 @@ from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.portable import pack_space, unpack_space
-from slm_lab.space.rows import Extras, Rows
+from slm_lab.space.rows import Columns, Extras, Rows
 from slm_lab.space.seeds import seeded_globals
+from slm_lab.spec.errors import SpecError
 
 
 class _Scaling(NamedTuple):
@@ -32,6 +36,7 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
             "e": group.e,
             "slots": group.slots,
             "seats": list(group.seats),
+            "labels": [algorithm.learner_of(group, index)[0] for index in range(len(group.slots))],
             "env": group.env_name,
             "observations": pack_space(group.states.space),
             "mask_in_observation": group.states.has_mask,
@@ -72,3 +77,50 @@ def unpack_agent(saved: dict[str, Any], only: Group | None = None, float32: bool
         algorithm = build_algorithm(Context(agent.timed(1), agent, groups, envs, [Clock(1)], 0, Compiler(False)))
     algorithm.load_weights(saved["weights"])
     return algorithm
+
+
+def weights_sha256(agents: Sequence[Columns]) -> str:
+    digest = hashlib.sha256()
+    for weights in agents:
+        for _, array in sorted(weights.items()):
+            digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def start_from(algorithm: Algorithm, saved: dict[str, Any]) -> None:
+    """Load another run's weights. Where its bodies had different ones, each body here takes those of its like."""
+    if len(labels := {label for packed in saved["groups"] for label in packed["labels"]}) == 1:
+        label = labels.pop()
+        algorithm.load_weights(by_label(saved["weights"])[label] if label else saved["weights"])
+        return
+    theirs, chosen = _labels_by_likeness(saved), dict[str, str]()
+    for group in algorithm.context.groups:
+        for index, b in enumerate(group.slots):
+            found = (theirs.get(key, set()) for key in _likenesses(group, group.seats[index : index + 1], b))
+            label = next((own for own in found if len(own) == 1), set())
+            if not label or {chosen.setdefault(algorithm.learner_of(group, index)[0], *label)} != label:
+                raise SpecError(
+                    f"that run's bodies have different weights, and it is not clear whose are for body "
+                    f'{(group.a, group.e, b)}. Pick one, as in {{"run": "...", "env": 0, "body": 0}}.'
+                )
+    weights = by_label(saved["weights"])
+    algorithm.load_weights(
+        {f"{own}.{name}".lstrip("."): array for own, label in chosen.items() for name, array in weights[label].items()}
+    )
+
+
+def _labels_by_likeness(saved: dict[str, Any]) -> dict[Hashable, set[str]]:
+    labels: dict[Hashable, set[str]] = {}
+    for packed in saved["groups"]:
+        group = stand_in(0, packed, [0])
+        for index, (b, label) in enumerate(zip(packed["slots"], packed["labels"], strict=True)):
+            for key in _likenesses(group, packed["seats"][index : index + 1], b):
+                labels.setdefault(key, set()).add(label)
+    return labels
+
+
+def _likenesses(group: Group, seat: Sequence[str], b: int) -> list[Hashable]:
+    """What a body may have in common with one of another run, loosest first. A seat says more than an index."""
+    spaces = tuple(part.shape for part in group.states.parts), group.actions.branches, group.actions.continuous
+    env, place = (group.env_name, group.e), (*seat, b)
+    return [(spaces, env[:i], place[:j]) for i in range(3) for j in range(len(place) + 1)]

@@ -1,6 +1,7 @@
 """The AEB space: all groups, and the volumes that view them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class AEBSpace:
         self.bodies: list[Body] = []  # sorted by coordinate
         self._bodies_of: dict[Group, list[Body]] = {}
         self.on_add: list[Callable[[Group], None]] = []
+        self._deferred: list[Group] | None = None
         for group in sorted(groups, key=lambda group: (group.a, group.e)):
             self.add(group)
 
@@ -55,6 +57,9 @@ class AEBSpace:
 
     def add(self, group: Group) -> None:
         """Take in more bodies. A group never changes size, so buffers and compiled steps stay valid."""
+        if self._deferred is not None:
+            self._deferred.append(group)
+            return
         earlier = self._census.of_agent[group.a]
         group.number_rows_from(earlier[-1].first_row + len(earlier[-1].rows) if earlier else 0)
         self._census.add(group)
@@ -64,10 +69,19 @@ class AEBSpace:
         for tell in self.on_add:
             tell(group)
 
+    @contextmanager
+    def adding_as_in(self, state: list[list[Any]]) -> Iterator[None]:
+        """The groups that environments add meanwhile, one environment after another, join in the order of `state`."""
+        self._deferred = deferred = list[Group]()
+        yield
+        self._deferred = None
+        for e, _, _ in state[len(self.groups) :]:
+            self.add(deferred.pop(next(index for index, group in enumerate(deferred) if group.e == e)))
+
     def get_state(self) -> list[list[Any]]:
         for group in self.groups:
             group.assembler.merge_episodes()
-        return [[log.group, log] for log in self.logs]
+        return [[log.group.e, log.group, log] for log in self.logs]
 
     def set_state(self, state: list[list[Any]]) -> None:
         restore(self.get_state(), state)

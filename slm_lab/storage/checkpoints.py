@@ -6,6 +6,7 @@ manifest is written last, so a checkpoint is whole or absent. Checkpoints share 
 
 import json
 import math
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -32,7 +33,8 @@ class Checkpoints:
         self.folder = folder
         self.written = 0
         self._kept: dict[Path, set[str]] = {}  # the manifests that are known to be good, and their parts
-        self._rings: dict[str, dict[str, Any]] = {}  # as the latest checkpoint has them
+        # Each ring's entry in the latest checkpoint, and its array: another may take its place in the tree.
+        self._rings: dict[str, tuple[dict[str, Any], weakref.ref[np.ndarray]]] = {}
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -55,14 +57,15 @@ class Checkpoints:
             whole = ring.array if ring else array
             size = math.ceil(np.clip(whole.nbytes / 256, *_PART_BYTES) / whole[0].nbytes)
             entry |= {"shape": list(array.shape), "rows": size, "parts": [""] * math.ceil(len(array) / size)}
-            unchanged = _unchanged_parts(self._rings.get(path), entry)
+            before, same = self._rings.get(path, ({}, lambda: None))
+            unchanged = _unchanged_parts(before, entry) if ring and same() is ring.array else {}
             for index in range(len(entry["parts"])):
                 if index in unchanged:
                     entry["parts"][index] = unchanged[index]
                 else:
                     pieces.append((entry["parts"], index, array[index * size : (index + 1) * size]))
             if ring:
-                rings[path] = entry
+                rings[path] = entry, weakref.ref(ring.array)
             return entry
 
         manifest = {"format": FORMAT, "frame": frame, "state": split(state, keep)}
@@ -127,7 +130,7 @@ class Checkpoints:
             for index, piece in enumerate(pieces, start=1):
                 array[index * len(first) : index * len(first) + len(piece)] = piece
             if "room" in entry and "parts" in entry:
-                rings[entry["path"]] = entry
+                rings[entry["path"]] = entry, weakref.ref(array)
             return Ring(array, entry["written"]) if "room" in entry else array
 
         state = merge(manifest["state"], fetch)
@@ -183,10 +186,8 @@ class Checkpoints:
         return self.folder / "parts" / f"{name}.safetensors"
 
 
-def _unchanged_parts(before: dict[str, Any] | None, now: dict[str, Any]) -> dict[int, str]:
+def _unchanged_parts(before: dict[str, Any], now: dict[str, Any]) -> dict[int, str]:
     """The parts of a ring that no row has been written to since, by their number."""
-    if not before or "room" not in now or (before["room"], before["rows"]) != (now["room"], now["rows"]):
-        return {}
     added = now["written"] - before["written"]
     if not 0 <= added < now["room"]:
         return {}

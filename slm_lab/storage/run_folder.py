@@ -1,10 +1,12 @@
 """A run's folder: claiming it, so that one process alone writes there."""
 
+import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -65,27 +67,31 @@ class RunFolder:
         """
         if resumed is None:
             return cls.new(out, name), {}
+        forking = out is not None and Path(out).expanduser().resolve() != resumed.path.resolve()
         with ExitStack() as stack:
-            folder = cls(resumed.path)
-            stack.callback(folder.release)
+            if not forking or os.access(resumed.path, os.W_OK):  # nothing can be writing to a read-only run
+                folder = cls(resumed.path)
+                stack.callback(folder.release)
             check()
             summary = SavedRun(resumed.path).summary
-            if out is not None and Path(out).expanduser().resolve() != resumed.path.resolve():
-                return folder._fork(out), summary
+            if out is not None and forking:
+                return cls._fork(resumed.path, out), summary
             stack.pop_all()
         return folder, summary
 
-    def _fork(self, out: str | Path) -> "RunFolder":
-        """A copy in another folder. The spec goes last, so that a copy cut short is no run."""
-        if Path(out).expanduser().resolve().is_relative_to(self.path.resolve()):
+    @classmethod
+    def _fork(cls, source: Path, out: str | Path) -> Self:
+        """A copy, without what was made from the source's policies. The spec goes last: a copy cut short is no run."""
+        if Path(out).expanduser().resolve().is_relative_to(source.resolve()):
             raise SpecError(f"--out {out} is inside the run itself. Leave it out to resume in place.")
-        copy = self.new(out, "")
+        copy, left_out = cls.new(out, ""), (_LOCK, "spec.json", "export", "enjoy*.gif")
         with writing(copy.path):
-            own = [_LOCK, "spec.json"]
-            shutil.copytree(
-                self.path, copy.path, ignore=lambda at, _: own if Path(at) == self.path else [], dirs_exist_ok=True
-            )
-        write_atomically(copy.path / "spec.json", (self.path / "spec.json").read_bytes())
+            for path in source.rglob("*"):
+                name = path.relative_to(source)
+                if path.is_file() and not any(fnmatch(name.parts[0], pattern) for pattern in left_out):
+                    (copy.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copy.path / name)
+        write_atomically(copy.path / "spec.json", (source / "spec.json").read_bytes())
         return copy
 
     def write_spec(self, name: str, spec: Mapping[str, Any]) -> None:

@@ -71,8 +71,7 @@ class SavedRun:
 
 
 def _score(entry: dict[str, Any]) -> float:
-    returns = [body["eval_return"] for body in entry["bodies"] if body["eval_return"] is not None]
-    return sum(returns) / len(returns) if returns else float("-inf")
+    return float("-inf") if entry["score"] is None else entry["score"]
 
 
 def _read_summary(run: Path) -> dict[str, Any]:

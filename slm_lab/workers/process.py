@@ -101,6 +101,7 @@ def serve(descriptor: str, lifeline: str) -> None:
     os.set_inheritable(int(descriptor), False)  # a program that it starts must not hide its death from the parent
     threading.Thread(target=_die_with_parent, args=(int(lifeline),), daemon=True).start()
     faulthandler.enable()
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, and the parent must save first
     connection = Connection(int(descriptor))
     served: Any = None
     with contextlib.suppress(EOFError, OSError):

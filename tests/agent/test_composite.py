@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import slm_lab
-from slm_lab.agent.composite.base import under_label
+from slm_lab.agent.composite.base import by_label
 from slm_lab.agent.composite.population import Population
 from slm_lab.spec.settings import with_defaults
 from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, session_of
@@ -39,9 +39,9 @@ def test_any_algorithm_learns_two_tasks_with_different_spaces_on_one_trunk(name)
     session = play(in_two(name, *tasks, 800, agent=calm))
     assert [returns(session, e)[0] for e in range(2)] == pytest.approx(best, abs=0.15)
     assert session.spec.agent[0].net.type == "HydraMLPNet"
-    first, second = (under_label(algorithm_of(session).weights(), f"task{index}") for index in range(2))
+    first, second = (by_label(algorithm_of(session).weights())[f"task{index}"] for index in range(2))
     trunk = [key for key in first if ".trunk." in key and "target" not in key]
-    start = under_label(algorithm_of(session_of(in_two(name, *tasks, 800))).weights(), "task0")
+    start = by_label(algorithm_of(session_of(in_two(name, *tasks, 800))).weights())["task0"]
     assert trunk and not np.array_equal(first[trunk[0]], start[trunk[0]])
     for key in trunk:
         np.testing.assert_array_equal(first[key], second[key])
@@ -95,9 +95,7 @@ def test_a_body_learns_from_its_own_experience_alone(name):
     keys = {"count": 3, "agent": OWN, "normalize_obs": True, "normalize_reward": True}
     calm, wild = (algorithm_of(play(game(name, "Seats", 200, pays=[1, pay, 1], **keys))).weights() for pay in (1, -9))
     for b in range(3):
-        same = [
-            np.array_equal(own, under_label(wild, f"e0b{b}")[key]) for key, own in under_label(calm, f"e0b{b}").items()
-        ]
+        same = [np.array_equal(own, by_label(wild)[f"e0b{b}"][key]) for key, own in by_label(calm)[f"e0b{b}"].items()]
         assert all(same) == (b != 1)
 
 
@@ -182,6 +180,35 @@ def test_a_frozen_agent_plays_its_saved_policy_and_resumes_without_the_other_run
     shutil.rmtree(source)
     slm_lab.Trial.resume(tmp_path / "run", {"env.max_frame": 300}).run()
     assert slm_lab.load_run(tmp_path / "run", "episodes")[0, 0, 0].total_reward.tolist() == [1] * 150
+
+
+def test_a_body_starts_from_the_weights_of_its_own_seat(tmp_path, no_report):
+    session_of(game("PPO", "Seats", 600, num_envs=2, agent=OWN), tmp_path).run()
+
+    def scores(seats, **picked):
+        spec, frozen = game("Random", "Seats"), {"init_from": {"run": str(tmp_path), **picked}, "frozen": True}
+        others = [spec["agent"] | {"seats": ["seat_0"]}] if seats == ["seat_1"] else []
+        episodes = (
+            session_of(spec | {"agent": [frozen | {"seats": seats, "share_weights": False}, *others]})
+            .evaluators[0]
+            .run(0, 1)
+        )
+        return episodes["total_reward"][episodes["a"] == 0].tolist()
+
+    assert (scores(["seat_1"]), scores(["*"]), scores(["*"], body="seat_1")) == ([1], [1, 1], [0, 1])
+    with pytest.raises(slm_lab.SpecError, match=r"not clear whose are for body \(0, 0, 1\)"):
+        session_of(game("PPO", "Seats", agent={"init_from": str(tmp_path), "share_weights": True}))
+
+
+def test_the_best_session_and_policy_are_judged_by_the_learners_in_every_environment(tmp_path, no_report):
+    spec = blocks("PPO", "Bandit", 2000, meta={"stop_return": 1, "eval_frequency": 200})
+    spec |= {
+        "agent": [spec["agent"], {"algorithm": {"name": "Random"}}],
+        "env": [spec["env"], spec["env"] | {"max_frame": 20}],
+    }
+    [entry] = session_of(spec, tmp_path).run()["sessions"]
+    assert entry["frames"] < 2000  # though the second environment is spent before its first evaluation
+    assert entry["score"] == 1 > entry["bodies"][-1]["eval_return"]
 
 
 def test_the_shipped_frozen_opponent_takes_its_whole_block_from_the_run(tmp_path, no_report):

@@ -45,6 +45,9 @@ def test_latest_is_scored_shown_exported_and_compared(tmp_path, no_report):
         assert entry["weights_sha256"] == original["weights_sha256"]
         assert (entry["bodies"][0]["episodes"], entry["bodies"][0]["eval_return"]) == (7, 4)
 
+    other = run_cli(f"eval@{run}", "--set", "env.name=Acrobot-v1")
+    assert (other.returncode, "the saved policy has no net for its spaces" in other.stderr) == (2, True)
+
     shown, _ = lab(f"enjoy@{run}", "--session", 1, "--video", tmp_path / "my film.mp4")
     assert len(list(imageio.imiter(tmp_path / "my film.mp4"))) == shown["sessions"][0]["bodies"][0]["eval_return"]
     assert imageio.imread(lab(f"enjoy@{run}")[0]["files"][0], index=None).shape[1:3] == (400, 600)
@@ -105,6 +108,22 @@ def test_a_hang_or_an_exit_fails_the_run_and_leaves_its_checkpoint_and_no_child(
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "failed"
     assert not alive(set(psutil.Process().children()) - before)
     assert slm_lab.load_policy(tmp_path).act([0.0]) in (0, 1)
+
+
+def test_sigterm_twice_to_every_process_still_saves(tmp_path):
+    spec, run = (
+        blocks("PPO", "Slow", 10**6, num_envs=2, stepping="workers", meta={"log_frequency": 20}),
+        tmp_path / "run",
+    )
+    with subprocess.Popen(command(write_spec(tmp_path, spec), "mine", "train", "--out", run), cwd=ROOT) as process:
+        wait_for(lambda: (run / "t0/s0/train.csv").exists() and (run / "t0/s0/train.csv").read_text().count("\n") > 2)
+        lab = psutil.Process(process.pid)
+        for own in (*lab.children(), lab, lab):
+            own.terminate()
+            time.sleep(0.002)
+    assert process.returncode == 130
+    frames = json.loads((run / "summary.json").read_text())["sessions"][0]["frames"]
+    assert json.loads(max(run.glob("t0/s0/checkpoint/*.json")).read_text())["frame"] == frames > 0
 
 
 def test_a_worker_that_hangs_dies_with_its_killed_parent(tmp_path):

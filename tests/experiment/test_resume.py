@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 
 import slm_lab
 from slm_lab.agent.algorithm.base import ALGORITHMS
@@ -50,6 +51,13 @@ CASES = {name: case_for(name) for name in ALGORITHMS.built_in} | {
     "own replays": blocks("DQN", "CartPole-v1", 600, agent=OWN, body={"num": 2}, num_envs=2, meta=META),
     "births": game("PPO", "Mayflies", 150, steps=40, meta=META, agent={"algorithm": {"time_horizon": 4}}),
     "births with own weights": game("ActorCritic", "Mayflies", 100, steps=40, meta=META, agent=OWN),
+    "two that grow": (spec := game("PPO", "Mayflies", 120, meta=META, agent={"algorithm": {"time_horizon": 4}}))
+    | {
+        "env": [
+            spec["env"] | {"steps": 40},
+            spec["env"] | {"steps": 40, "births": 3, "clock_speed": 2, "max_frame": 240},
+        ]
+    },
     "turns": game("DQN", "classic/tictactoe-v3", 300, num_envs=2, meta=META),
     "vector": blocks("PPO", "CartPole-v1", 1200, num_envs=8, meta=META),
     "another vector": blocks("PPO", "CounterVector", 450, num_envs=3, mode="NextStep", meta=META),
@@ -160,6 +168,30 @@ def test_settings_that_can_change_take_effect_and_the_others_are_refused_by_name
     assert rows[["frame", "lr", "clip_eps"]].to_numpy()[1:] == pytest.approx(
         np.array([[128, 0, 0.1], [192, 0, 0.05], [256, 0, 0]])
     )
+
+
+def test_a_new_rate_reaches_a_critic_that_had_the_same_and_the_best_policy_outlives_a_worse_one(tmp_path):
+    spec = blocks("PPO", "Bandit", 300, agent={"critic_net": {"hid_layers": [4]}})
+    assert finished(spec, tmp_path)["sessions"][0]["bodies"][0]["eval_return"] == 1
+    best = (tmp_path / "t0/s0/checkpoint/best.safetensors").read_bytes()
+    trial = slm_lab.Trial.resume(
+        tmp_path, {"env.max_frame": 301, "agent.net.optim_spec.lr": 0.5, "meta.log_frequency": None}
+    )
+    trial.session.evaluators[0].run = lambda *given, run=trial.session.evaluators[0].run: (
+        (own := run(*given)) | {"total_reward": own["total_reward"] - 1}
+    )
+    trial.run()
+    assert [optimizer.lr.item() for optimizer in algorithm_of(trial.session).optimizers] == [0.5, 0.5]
+    assert trial.spec.meta.log_frequency == 4
+    assert (tmp_path / "t0/s0/checkpoint/best.safetensors").read_bytes() == best
+
+
+def test_code_that_now_builds_other_shapes_is_refused(tmp_path, monkeypatch):
+    before = finished(blocks("PPO", frames=20), tmp_path)
+    monkeypatch.setattr("tests.envs.Counter.action_space", Discrete(3))
+    with pytest.raises(slm_lab.SpecError, match="was saved with other nets or spaces"):
+        slm_lab.Trial.resume(tmp_path, {"env.max_frame": 40}).run()
+    assert outcome(tmp_path) == before
 
 
 def test_a_trial_goes_on_with_its_unfinished_sessions_and_takes_more(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import slm_lab
 from slm_lab.storage import checkpoints as module
+from slm_lab.storage.archive import read_archive
 from slm_lab.storage.checkpoints import Checkpoints
 from slm_lab.storage.state import Ring
 from tests.resuming import finished, outcome
@@ -70,6 +71,13 @@ def test_a_large_replay_is_not_written_again_and_only_two_checkpoints_stay(tmp_p
     assert len(list((tmp_path / "parts").iterdir())) == 32 + 1 + 1
 
 
+def test_a_ring_that_takes_anothers_place_shares_no_part_with_it(tmp_path):
+    with closing(Checkpoints(tmp_path)) as store:
+        for mark in (1, 2):
+            save(store, Ring(np.full((100, 2**13), mark), 50 + mark))
+        assert (store.load().filled == 2).all()
+
+
 def test_each_write_of_a_run_fails_in_turn_and_it_still_resumes_exactly(whole, tmp_path, monkeypatch):
     """The disk fills half way through the n-th file, and stays full."""
     for failing in itertools.count():
@@ -92,6 +100,7 @@ def test_each_write_of_a_run_fails_in_turn_and_it_still_resumes_exactly(whole, t
         if (run / "spec.json").exists():
             slm_lab.Trial.resume(run).run()
             assert outcome(run) == whole[1], failing
+            assert read_archive(run / "t0/s0/checkpoint/last.safetensors")["frame"] == 200
     assert failing > 15
 
 

@@ -40,8 +40,9 @@ class Composite(Algorithm):
 
     def load_weights(self, weights: Columns) -> None:
         """Weights with no labels, those of a lone learner, go to every member."""
+        labelled = by_label(weights)
         for label, member in self.members.items():
-            member.load_weights(under_label(weights, label) or weights)
+            member.load_weights(labelled.get(label, weights))
 
     def get_state(self) -> dict[str, Any]:
         return {"members": dict(self.members)}
@@ -50,8 +51,13 @@ class Composite(Algorithm):
         restore(self.get_state(), state)
 
 
-def under_label(weights: Columns, label: str) -> Columns:
-    return {name.removeprefix(f"{label}."): array for name, array in weights.items() if name.startswith(f"{label}.")}
+def by_label(weights: Columns) -> dict[str, Columns]:
+    """The weights of each of a composite's members."""
+    labelled: dict[str, Columns] = {}
+    for name, array in weights.items():
+        label, _, own = name.partition(".")
+        labelled.setdefault(label, {})[own] = array
+    return labelled
 
 
 class Training:

@@ -108,8 +108,7 @@ class Population(Composite):
         cohort, place = self._seats.get((group.e, group.slots[index]), (None, 0))
         task = self.context.task_of(group)
         if cohort is None or (cohort.group is not group and self.context.task_of(cohort.group) != task):
-            like = [own for own in self._cohorts.values() if self.context.task_of(own.group) == task]
-            if not like:
+            if not (like := self._alike(group)):
                 raise self.context.unforeseen(group)
             cohort, place = like[0], index % len(like[0].members)
         return _label(cohort.group, place), cohort.members[place]
@@ -125,7 +124,8 @@ class Population(Composite):
             cohort = self._cohorts.get(group)
             if cohort and group.has_lives and not greedy:
                 self._begin_lives(cohort)
-            if cohort and not greedy and cohort.members[0].acts_randomly(self.context.frame):
+            warming_up = cohort and not greedy and cohort.members[0].acts_randomly(self.context.frame)
+            if warming_up or (group.has_lives and not group.actor and not self._alike(group)):
                 draw_actions(group, rng)
             else:
                 (group.actor or self._new_actor(group, greedy)).act(rng)
@@ -174,6 +174,11 @@ class Population(Composite):
         super().set_state(state)
         self._retired_updates = state["retired_updates"]
         self.hyper.advance(self.context.frame)
+
+    def _alike(self, group: Group) -> list[_Cohort]:
+        """The cohorts with a group's spaces. An evaluation plays at random in spaces that no life has had."""
+        task = self.context.task_of(group)
+        return [own for own in self._cohorts.values() if self.context.task_of(own.group) == task]
 
     def _add_cohort(self, group: Group) -> None:
         bodies = len(group.slots)
