@@ -1,7 +1,7 @@
 """Running a run's sessions on an executor, and recording what they tell."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -42,6 +42,7 @@ class Dispatcher:
     def __init__(self, executor: Executor, record: Record, watcher: Watcher | None) -> None:
         self._executor, self._record, self._watcher = executor, record, watcher
         self._active: dict[int, Job] = {}  # by slot
+        self._waiting: deque[Job] = deque()  # for a slot, ahead of any new job
         self._halted: set[Job] = set()
         self._losses = Counter[Job]()
         self._told: set[str] = set()
@@ -49,18 +50,18 @@ class Dispatcher:
 
     def halt(self, trial: int) -> None:
         """Have a trial's sessions save and stop."""
-        self._halted |= {job for job in self._active.values() if job.trial == trial}
+        self._halted |= {job for job in (*self._active.values(), *self._waiting) if job.trial == trial}
 
     def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Update]]:
         """Ask for a job whenever a slot is free, and yield each update. It ends when none runs and none is given."""
         executor = self._executor
         with deferred_interrupts(self._interrupt), closing(executor):
             while True:
-                for slot in sorted(set(range(executor.size)) - self._active.keys()):
-                    if self.interrupted or (job := next_job()) is None:
+                for slot in sorted(executor.ready() - self._active.keys()):
+                    if not self._has_job(next_job):
                         break
-                    self._start(slot, job)
-                if not self._active:
+                    self._start(slot, self._waiting.popleft())
+                if not (self._active or self._has_job(next_job)):
                     break
                 for slot, answer in executor.answers(timeout=0.5):
                     job = self._active[slot]
@@ -70,6 +71,11 @@ class Dispatcher:
                             executor.submit(slot, "advance", self.interrupted or job in self._halted)
         if self.interrupted:
             raise KeyboardInterrupt
+
+    def _has_job(self, next_job: Callable[[], Job | None]) -> bool:
+        if not (self.interrupted or self._waiting) and (job := next_job()):
+            self._waiting.append(job)
+        return bool(self._waiting) and not self.interrupted
 
     def _interrupt(self) -> bool:
         at_once, self.interrupted = self.interrupted, True
@@ -85,11 +91,11 @@ class Dispatcher:
         executor.submit(slot, "start", sent)
 
     def _take(self, slot: int, job: Job, answer: Update | Exception) -> Update | None:
-        if isinstance(answer, WorkerLostError) and self._executor.loses_workers and not self.interrupted:
+        if isinstance(answer, WorkerLostError) and self._executor.loses_workers:
             self._losses[job] += 1
-            if self._losses[job] < _ATTEMPTS:
-                log.warning("Session %d lost its worker, and goes on from its last checkpoint.", job.index)
-                self._start(slot, job)
+            if self._losses[job] < _ATTEMPTS or self.interrupted:
+                log.warning("%s lost its worker, and will go on from its last checkpoint.", job.title)
+                self._waiting.append(self._active.pop(slot))
                 return None
         update = Update("failed", error=answer) if isinstance(answer, Exception) else answer
         for level, text in update.notices:

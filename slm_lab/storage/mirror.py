@@ -12,7 +12,7 @@ class Mirror:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._seen: dict[str, tuple[int, int]] = {}
+        self._seen: dict[str, tuple[int, int, int]] = {}
 
     def changes(self) -> Changes:
         before = self._seen
@@ -25,7 +25,8 @@ class Mirror:
     def look(self) -> None:
         files = {path: path.stat() for path in self._folder.rglob("[!.]*") if path.is_file()}
         self._seen = {
-            path.relative_to(self._folder).as_posix(): (own.st_mtime_ns, own.st_size) for path, own in files.items()
+            path.relative_to(self._folder).as_posix(): (own.st_ino, own.st_mtime_ns, own.st_size)
+            for path, own in files.items()
         }
 
 

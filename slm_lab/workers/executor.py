@@ -22,6 +22,10 @@ class Executor:
     def __init__(self, factory: Callable[[], Any], size: int) -> None:
         self.factory, self.size = factory, size
 
+    def ready(self) -> set[int]:
+        """The slots that have somewhere to run. A call to any other waits until it has, which may be never."""
+        return set(range(self.size))
+
     def submit(self, slot: int, method: str, *arguments: Any) -> None:
         raise NotImplementedError
 
