@@ -1,5 +1,6 @@
 """What a run leaves at the top of its folder: the spec, the summary and the report."""
 
+import json
 import logging
 import platform
 import subprocess
@@ -20,6 +21,7 @@ from slm_lab.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 _SUMMARY_SECONDS = 1.0  # between rewrites that a mere evaluation causes
+_MOST_INDENTED = 50  # sessions. Indenting is many times slower, and a search rewrites the summary for each one.
 
 
 class Record:
@@ -64,7 +66,8 @@ class Record:
 
     def write(self) -> None:
         self.summary["sessions"] = self.entries()
-        write_atomically(self.path / "summary.json", as_json(self.summary))
+        data = as_json(self.summary) if len(self._entries) <= _MOST_INDENTED else json.dumps(self.summary).encode()
+        write_atomically(self.path / "summary.json", data)
         self._written_at = time.monotonic()
 
     @contextmanager
