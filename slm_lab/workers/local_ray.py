@@ -43,7 +43,7 @@ class _Keeper:
         from ray._private.parameter import RayParams
 
         class QuietNode(Node):
-            def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+            def start_api_server(self, **_: Any) -> None:
                 """Even with the dashboard and usage statistics off, it would query the clouds' metadata servers."""
 
         ensure_token_if_auth_enabled()

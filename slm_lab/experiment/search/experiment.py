@@ -13,15 +13,16 @@ from optuna.trial import TrialState
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
 from slm_lab.experiment.record import Record
 from slm_lab.experiment.resume import check_search_changes
-from slm_lab.experiment.runner import Job, Update, saved_starts
+from slm_lab.experiment.runner import Job, Update
 from slm_lab.experiment.search.plan import Plan
 from slm_lab.experiment.search.study import Study
-from slm_lab.experiment.search.table import Standings
+from slm_lab.experiment.search.table import Standings, is_score
 from slm_lab.experiment.spec import Spec, load_run_spec, make_spec
 from slm_lab.spec.errors import RunError, SpecError
 from slm_lab.storage.files import as_json, write_atomically
 from slm_lab.storage.run_folder import RunFolder
 from slm_lab.storage.saved_run import SavedRun, session_path
+from slm_lab.workers.process import WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class Experiment:
             raise RunError("this experiment has already run. Make a new one.")
         plan = self.plan
         with ExitStack() as stack:
-            sessions = max(plan.trials * plan.meta.max_session, plan.meta.leaders)
+            sessions = max(plan.trials * plan.meta.max_session, plan.meta.leaders * len(plan.fresh_sessions))
             with plan.example.explaining():
                 executor = stack.enter_context(closing(make_executor(plan.example, sessions, isolated=True)))
             folder, earlier = RunFolder.claim(self._resumed, self.out, plan.name)
@@ -80,12 +81,13 @@ class Experiment:
             stack.enter_context(record.finishing())
             record.write()
             folder.write_spec(plan.name, plan.recorded())
-            budget = sum(env.max_frame for env in plan.example.env)
+            budget = max(env.max_frame for env in plan.example.env)
             self._study = Study(record.path / "study.db", plan.name, plan.parameters, plan.meta, budget)
             self._standings = Standings(stack.enter_context(closing(self._study)), plan, record)
             stack.callback(self._standings.write)
             self._dispatcher = Dispatcher(executor, record, watcher)
-            for number in self._study.unfinished():
+            self._left = dict.fromkeys(self._study.unfinished(), 0)
+            for number in list(self._left):
                 self._open(number)
             for job, update in self._dispatcher.run(self._next_job):
                 self._take(job, update)
@@ -93,53 +95,49 @@ class Experiment:
         return record.summary
 
     def _next_job(self) -> Job | None:
-        while not self._queue and len(self._study.trials()) < self.plan.trials:
+        while not self._queue and len(self._study.trials) < self.plan.trials:
             self._open(self._study.ask())
         if not (self._queue or self._left or self._confirming):
             self._confirming = True
-            for number in self._standings.leaders():
-                self._queue += self._jobs(number, self._standings.fresh_sessions)
+            self._standings.write()
+            if leaders := self._standings.leaders():
+                log.info("The leaders run again on fresh seeds: trial %s", ", ".join(map(str, leaders)))
+            for number in leaders:
+                self._queue += self._jobs(number, self.plan.fresh_sessions)
         return self._queue.popleft() if self._queue else None
 
     def _jobs(self, number: int, indices: Iterable[int]) -> list[Job]:
         """For those of a trial's sessions that have not ended yet."""
         assert self.record
-        spec, jobs = self.plan.spec(self._study.values(number)), []
-        for index in indices:
-            if self.record.entry(number, index).get("status") not in ("finished", "failed" if self._confirming else ""):
-                folder = session_path(self.record.path, number, index)
-                jobs.append(
-                    Job(
-                        spec,
-                        number,
-                        index,
-                        folder,
-                        saved_starts(folder.with_name("s0")),
-                        fall_back=True,
-                        in_search=True,
-                    )
-                )
-        return jobs
+        record, spec = self.record, self.plan.spec(self._study.values(number))
+        starts, ended = self.plan.starts(spec), ("finished", "failed") if self._confirming else ("finished",)
+        return [
+            Job(spec, number, index, session_path(record.path, number, index), starts, fall_back=True, in_search=True)
+            for index in indices
+            if record.entry(number, index).get("status") not in ended
+        ]
 
     def _open(self, number: int) -> None:
         try:
             jobs = self._jobs(number, range(self.plan.meta.max_session))
         except SpecError as error:
-            jobs, self._endings[number] = [], (TrialState.FAIL, str(error))
+            jobs, self._endings[number] = [], (TrialState.FAIL, _cause(error))
         self._queue += jobs
         self._left[number] = len(jobs)
         self._close_if_done(number)
 
     def _take(self, job: Job, update: Update) -> None:
         number = job.trial
-        if update.spec and not job.index:
-            write_atomically(job.folder.parent / "spec.json", as_json({self.plan.name: update.spec}))
+        if update.spec and not (spec_file := job.folder.parent / "spec.json").exists():
+            write_atomically(spec_file, as_json({self.plan.name: update.spec}))
         if self._confirming:
             if update.error:
-                log.warning("Trial %d failed on a fresh seed: %s", number, _last_line(update.error))
+                log.warning("Trial %d failed on a fresh seed: %s", number, _cause(update.error))
             return
         if update.error:
-            self._end_early(number, TrialState.FAIL, _last_line(update.error))
+            if isinstance(update.error, WorkerError):  # the table has no room for a traceback
+                write_atomically(job.folder / "error.txt", str(update.error).encode(errors="replace"))
+            self._end_early(number, TrialState.FAIL, _cause(update.error))
         score = update.score if update.status == "running" and not job.index else None
         if score is not None and self._study.should_stop(number, update.score_frame, score):
             self._end_early(number, TrialState.PRUNED)
@@ -163,16 +161,17 @@ class Experiment:
         values: list[Any] = [
             self.record.entry(number, index).get("value") for index in range(self.plan.meta.max_session)
         ]
-        if state == TrialState.COMPLETE and not np.isfinite(np.array(values, float)).all():
+        if state == TrialState.COMPLETE and not all(map(is_score, values)):
             state, error = TrialState.FAIL, f"it gave no value for the objective, {self.plan.meta.objective.key}"
         value = float(np.mean(values)) if state == TrialState.COMPLETE else None
         self._study.finish(number, state, value, error)
         outcome = f"scored {value:.6g}" if value is not None else f"failed: {error}" if error else "was pruned"
-        log.info("Trial %d of %d %s", number, self.plan.trials, outcome)
-        self._standings.write()
+        ended = len(self._study.trials) - len(self._left)
+        log.info("Trial %d %s (%d of %d done)", number, outcome, ended, self.plan.trials)
+        self._standings.refresh()
 
 
-def _last_line(error: BaseException) -> str:
+def _cause(error: BaseException) -> str:
     """A lab's own message whole, and of a traceback what follows its frames."""
     lines = str(error).splitlines()
     frames = [index for index, line in enumerate(lines) if line.startswith("    ")]

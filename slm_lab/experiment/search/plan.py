@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from slm_lab.compute.hardware import has_cpp_compiler
-from slm_lab.experiment.resolve import repays_compiling
+from slm_lab.experiment.resolve import repays_compiling, resolve
 from slm_lab.experiment.search.space import MAX_TRIALS, Parameter, grid_size, read_parameters
-from slm_lab.experiment.session import Session, with_seed
+from slm_lab.experiment.session import Session, Starts, read_starts, with_seed
 from slm_lab.experiment.spec import Spec, make_spec, plain
 from slm_lab.space.logs import EVAL_COLUMNS, TRAIN_COLUMNS
 from slm_lab.spec.errors import SpecError, from_source, nearest, show
@@ -29,6 +29,7 @@ _SHARING = (
     "reward_scale",
 )
 _SHAPING = ("name", "minibatch_size", "action_policy")
+_FRESH_SESSIONS = 5
 
 
 class Plan:
@@ -36,7 +37,7 @@ class Plan:
 
     def __init__(self, spec: Spec) -> None:
         self.name, self._source = spec.name, spec.source
-        self.blocks = apply_overrides(spec.written, [("meta.seed", with_seed(spec).meta.seed)])
+        self.blocks = apply_overrides(spec.written, [("meta.seed", with_seed(spec).meta.seed), *_latest_runs(spec)])
         with from_source(spec.source):
             self.parameters = read_parameters(self.blocks)
             pure_grid = all(own.sampler == "grid_search" for own in self.parameters)
@@ -45,13 +46,16 @@ class Plan:
                 raise SpecError(f"gives {self.trials:,} trials, over the limit of {MAX_TRIALS:,}", "search")
             _check_objective(spec)
         with closing(Session(self._example())) as session:
-            self.example, groups = session.spec, session.aeb_space.groups
+            self.example, self._groups = session.spec, session.aeb_space.groups
         pinned: dict[str, Any] = {"meta.threads": self.example.meta.threads}
         sharing = self.trials * spec.meta.max_session / self._builds()
-        if spec.meta.compile == "auto" and has_cpp_compiler() and repays_compiling(self.example, groups, sharing):
+        repays = repays_compiling(self.example, self._groups, sharing)
+        if spec.meta.compile == "auto" and repays and has_cpp_compiler():
             pinned["meta.compile"] = True
         self.blocks = apply_overrides(self.blocks, pinned.items())
-        self.meta = self.example.meta
+        self.meta = meta = self.example.meta
+        fresh = meta.leader_sessions or max(meta.max_session, _FRESH_SESSIONS)
+        self.fresh_sessions = range(meta.max_session, meta.max_session + fresh)  # the leaders', by index
 
     def recorded(self) -> dict[str, Any]:
         return plain(self.blocks)
@@ -61,6 +65,13 @@ class Plan:
         variables = {own.name: value for own, value in values.items() if own.is_variable}
         blocks = {key: block for key, block in self.blocks.items() if key != "search"}
         return make_spec(blocks, self.name, self._source, overrides, variables)
+
+    def starts(self, spec: Spec) -> Starts:
+        """The weights that a trial's agents start from. They are read here: a worker may not have this disk."""
+        if not any(agent.init_from for agent in spec.agent):
+            return {}
+        with spec.explaining():
+            return read_starts(resolve(spec, self._groups))
 
     def _example(self) -> Spec:
         """A valid trial's spec. A key with no valid value is refused, and other faults are left to their trials."""
@@ -88,6 +99,18 @@ class Plan:
             shares = path[-1] in _SHARING or "kwargs" in path or ("algorithm" in path and path[-1] not in _SHAPING)
             counts.append(1 if shares else own.count())
         return min(math.prod(counts), self.trials)
+
+
+def _latest_runs(spec: Spec) -> list[tuple[str, Any]]:
+    """Overrides that name the run which `init_from: latest` means now. Soon it would be the search itself."""
+    written = spec.written["agent"]
+    return [
+        (f"agent.{a}.init_from", agent.init_from.model_dump())
+        for a, (agent, block) in enumerate(
+            zip(spec.agent, written if isinstance(written, list) else [written], strict=True)
+        )
+        if agent.init_from and "latest" in (given := block["init_from"], isinstance(given, Mapping) and given["run"])
+    ]
 
 
 def _check_objective(spec: Spec) -> None:

@@ -1,9 +1,10 @@
 """The spec's `search` block and `spec_params`: what a search varies."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from slm_lab.spec.errors import Key, SpecError, show, suggest, under
 from slm_lab.spec.overrides import spec_params
+
+log = logging.getLogger(__name__)
 
 _FORMS = {
     "choice": "a list of values",
@@ -84,7 +87,8 @@ def label(value: Any) -> Any:
 
 
 def read_parameters(blocks: dict[str, Any]) -> list[Parameter]:
-    parameters = [Parameter(name, "grid_search", values, True) for name, values in spec_params(blocks).items()]
+    variables = spec_params(blocks)
+    parameters = [_checked(Parameter(name, "grid_search", values, True)) for name, values in variables.items()]
     with under("search"):
         for path, sampler, arguments in _leaves(blocks.get("search") or {}, ()):
             lone = path[0] in ("agent", "env") and path[1:2] == ("0",) and not _is_several(blocks.get(path[0]))
@@ -140,9 +144,10 @@ def _checked(parameter: Parameter) -> Parameter:
     if not isinstance(given, list) or not given:
         raise wrong
     if parameter.listed:
-        if len({label(value) for value in given}) < len(given):
-            raise SpecError(f"lists a value twice: {show(given)}")
-        return parameter
+        distinct = list({label(value): value for value in given}.values())
+        if len(distinct) < len(given):
+            log.warning("%s lists a value twice, which counts once: %s", parameter.name, show(given))
+        return replace(parameter, arguments=distinct)
     numbers = all(isinstance(own, int | float) and not isinstance(own, bool) and math.isfinite(own) for own in given)
     if not numbers or len(given) != 2 + (sampler == "qrandint") or ("int" in sampler and any(own % 1 for own in given)):
         raise wrong

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 from sqlalchemy import URL
 
 from slm_lab.experiment.search.settings import Pruner
@@ -32,33 +32,36 @@ class Study:
         self._parameters, self._seed = parameters, meta.seed
         self._spaces = {own.name: own.distribution() for own in parameters}
         self._open: dict[int, optuna.Trial] = {}
-
-    def trials(self) -> list[FrozenTrial]:
-        """Those that have begun."""
-        return [trial for trial in self._study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+        stored = self._study.get_trials(deepcopy=False)
+        # Those that have begun, by number. Asking the database each time would cost more than a short trial does.
+        self.trials = {trial.number: trial for trial in stored if trial.state != TrialState.WAITING}
+        self._enqueued = len(stored)  # more than have begun, if the search was killed in between
 
     def unfinished(self) -> list[int]:
         """Take up the trials that were running when the search stopped."""
-        for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+        for trial in [own for own in self.trials.values() if own.state == TrialState.RUNNING]:
             self._use_sampler(trial.number)
             self._draw(optuna.Trial(self._study, trial._trial_id))
         return list(self._open)
 
     def ask(self) -> int:
-        number = len(self.trials())
+        number = len(self.trials)
         self._use_sampler(number)
         fixed = grid_cell(self._parameters, number)
-        if number < _RANDOM_TRIALS:
+        # Until then the sampler draws evenly.
+        if (
+            sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in self.trials.values())
+            < _RANDOM_TRIALS
+        ):
             rng = stream(self._seed, "normal", number)
             fixed |= {own.name: own.normal_draw(rng) for own in self._parameters if own.sampler == "normal"}
-        if fixed and not self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
+        if fixed and number >= self._enqueued:
             self._study.enqueue_trial(fixed)
         self._draw(self._study.ask())
         return number
 
     def values(self, number: int) -> dict[Parameter, Any]:
-        drawn = self._open[number].params if number in self._open else self.trials()[number].params
-        return {own: own.value(drawn[own.name]) for own in self._parameters}
+        return {own: own.value(self.trials[number].params[own.name]) for own in self._parameters}
 
     def should_stop(self, number: int, frame: int, value: float) -> bool:
         trial = self._open[number]
@@ -71,6 +74,7 @@ class Study:
         if error:
             trial.set_user_attr("error", error)
         self._study.tell(trial, value, state)
+        self.trials[number] = self._storage.get_trial(trial._trial_id)
 
     def close(self) -> None:
         self._storage.remove_session()
@@ -87,7 +91,7 @@ class Study:
     def _draw(self, trial: optuna.Trial) -> None:
         for name, space in self._spaces.items():
             trial._suggest(name, space)
-        self._open[trial.number] = trial
+        self._open[trial.number], self.trials[trial.number] = trial, self._storage.get_trial(trial._trial_id)
 
 
 def _pruner(settings: Pruner | None, budget: int) -> optuna.pruners.BasePruner:

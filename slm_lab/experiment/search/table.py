@@ -1,6 +1,8 @@
 """How a search's trials rank: `trials.csv`, the leaders and the winner."""
 
 import logging
+import math
+import time
 from collections import Counter
 from typing import Any
 
@@ -9,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from slm_lab.experiment.record import Record
 from slm_lab.experiment.search.plan import Plan
+from slm_lab.experiment.search.space import Parameter
 from slm_lab.experiment.search.study import Study
 from slm_lab.spec.errors import RunError
 from slm_lab.storage.files import as_csv, write_atomically
@@ -22,21 +25,19 @@ _STATES = {
     TrialState.FAIL: "failed",
 }
 _COLUMNS = ("trial", "state", "value", "confirmed_value", "sessions", "frames", "error")
+_WRITING_SHARE = 0.01  # of a search's time, at most, goes into rewriting the table
 
 
 class Standings:
     def __init__(self, study: Study, plan: Plan, record: Record) -> None:
         self._study, self._plan, self._record = study, plan, record
-        meta, objective = plan.meta, plan.meta.objective
+        objective, self._next_write = plan.meta.objective, 0.0
         self._sign = -1 if objective.direction == "maximize" else 1
-        self.fresh_sessions = range(
-            meta.max_session, meta.max_session + (meta.leader_sessions or max(meta.max_session, 5))
-        )
         self._about = record.summary["search"] = {
             "objective": objective.key,
             "direction": objective.direction,
-            "parameters": [own.name for own in plan.parameters],
-            "log_scale": [own.name for own in plan.parameters if own.sampler == "loguniform"],
+            "parameters": [_column(own) for own in plan.parameters],
+            "log_scale": [_column(own) for own in plan.parameters if own.sampler == "loguniform"],
             "best_trial": None,
         }
 
@@ -46,10 +47,9 @@ class Standings:
     def name_winner(self) -> None:
         """The leader that did best on fresh seeds, or with no leaders the best trial."""
         if not self._complete():
-            first = next(
-                (trial.user_attrs["error"] for trial in self._study.trials() if "error" in trial.user_attrs), ""
-            )
-            raise RunError(f"no trial of the search was completed. The first to fail: {first}")
+            errors = [own.user_attrs["error"] for own in self._study.trials.values() if "error" in own.user_attrs]
+            cause = f" The first to fail: {errors[0]}" if errors else ""
+            raise RunError(f"no trial of the search was completed.{cause}")
         best, leaders = self._ranked()[0], self.leaders()
         if leaders and self._confirmed(best.number) is None:
             log.warning("Every leader failed on a fresh seed, so the winner's score is not confirmed.")
@@ -59,8 +59,14 @@ class Standings:
         path = self._record.path
         write_atomically(path / "best_spec.json", (path / f"t{best.number}" / "spec.json").read_bytes())
 
+    def refresh(self) -> None:
+        """Write the table, unless that was done only just now."""
+        if (started := time.monotonic()) >= self._next_write:
+            self.write()
+            self._next_write = started + (time.monotonic() - started) / _WRITING_SHARE
+
     def write(self) -> None:
-        names, frames, sessions = self._about["parameters"], Counter[int](), Counter[int]()
+        frames, sessions = Counter[int](), Counter[int]()
         for entry in self._record.entries():
             if not entry["confirmation"]:
                 frames[entry["trial"]] += entry["frames"]
@@ -69,20 +75,20 @@ class Standings:
             [
                 *(trial.number, _STATES[trial.state], trial.value, self._confirmed(trial.number)),
                 *(sessions[trial.number], frames[trial.number], trial.user_attrs.get("error")),
-                *(trial.params.get(name) for name in names),
+                *(trial.params.get(own.name) for own in self._plan.parameters),
             ]
             for trial in self._ranked()
         ]
-        header = [*_COLUMNS, *(f"${{{name}}}" if name in _COLUMNS else name for name in names)]
+        header = [*_COLUMNS, *self._about["parameters"]]
         write_atomically(self._record.path / "trials.csv", as_csv([map(_as_text, row) for row in (header, *rows)]))
 
     def _complete(self) -> list[FrozenTrial]:
-        complete = [trial for trial in self._study.trials() if trial.state == TrialState.COMPLETE]
+        complete = [trial for trial in self._study.trials.values() if trial.state == TrialState.COMPLETE]
         return sorted(complete, key=lambda trial: self._sign * (trial.value or 0))
 
     def _confirmed(self, number: int) -> float | None:
-        entries = [self._record.entry(number, index) for index in self.fresh_sessions]
-        whole = all(entry.get("status") == "finished" and entry["value"] is not None for entry in entries)
+        entries = [self._record.entry(number, index) for index in self._plan.fresh_sessions]
+        whole = all(entry.get("status") == "finished" and is_score(entry["value"]) for entry in entries)
         return float(np.mean([entry["value"] for entry in entries])) if whole else None
 
     def _ranked(self) -> list[FrozenTrial]:
@@ -93,7 +99,16 @@ class Standings:
             scores = [(value is None, self._sign * (value or 0)) for value in (confirmed, trial.value)]
             return list(_STATES).index(trial.state), *scores
 
-        return sorted(self._study.trials(), key=rank)
+        return sorted(self._study.trials.values(), key=rank)
+
+
+def is_score(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def _column(parameter: Parameter) -> str:
+    """A variable may have the name of one of the table's own columns."""
+    return f"${{{parameter.name}}}" if parameter.name in _COLUMNS else parameter.name
 
 
 def _as_text(cell: Any) -> Any:
