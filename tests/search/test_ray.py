@@ -1,0 +1,128 @@
+"""A real Ray, on loopback."""
+
+import ipaddress
+import secrets
+import socket
+from contextlib import closing, suppress
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+import slm_lab
+from slm_lab.cli.main import app
+from slm_lab.workers.local_ray import LocalNode
+from tests.search.support import hashes, rows, search, started, table, wait_for, without_report
+from tests.support import blocks, session_of, write_spec
+
+ray = pytest.importorskip("ray")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_ray():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))  # or Ray would write one into the home folder
+        # A lost node is noticed in a few seconds, and not in twenty.
+        patch.setenv("RAY_health_check_initial_delay_ms", "0")
+        patch.setenv("RAY_health_check_period_ms", "500")
+        yield
+
+
+def gated(gate, env="tests.search.envs:Gated", agent=None, **meta):
+    meta = {"checkpoint_frequency": 50, "eval_frequency": 200, "eval_episodes": 2, "workers": 2} | meta
+    return blocks("PPO", env, 400, agent=agent, meta=meta, num_envs=1, gate=str(gate), after=160)
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+def once_stalled(gate, action):
+    """A watcher. When two sessions have stalled and sent a later checkpoint, it acts on their workers' ids."""
+    gate.mkdir()
+    frames = {}
+
+    def watch(job, update):
+        frames.setdefault(job, []).append(update.progress.envs[0][1])
+        if gate.exists() and sum(own[-1] > 162 for own in frames.values()) == 2:
+            action([int(path.name) for path in gate.iterdir()])
+            gate.rename(gate.with_name(secrets.token_hex(4)))
+
+    return watch, frames
+
+
+def went_back_to(frames):
+    return [after for own in frames.values() for before, after in pairwise(own) if after < before]
+
+
+def test_two_nodes_give_the_local_results_though_a_worker_and_a_node_are_lost(tmp_path, monkeypatch):
+    """The nodes work in another folder, so they cannot reach the relative paths here."""
+    for name in ("nodes", "driver"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "nodes")
+    gate = tmp_path / "gate"
+    with closing(LocalNode(1)) as head, closing(LocalNode(1, head.address)) as second, without_report():
+        monkeypatch.chdir(tmp_path / "driver")
+        session_of(gated(gate, seed=5, workers=1), "source").run()
+        on_ray, start = {"executor": "ray", "ray_address": head.address}, {"init_from": "source"}
+
+        def kill_worker(workers):
+            worker = psutil.Process(workers[0])
+            assert psutil.Process() in worker.parents()
+            worker.kill()
+
+        watch, frames = once_stalled(gate, kill_worker)
+        remote = slm_lab.Trial(slm_lab.Spec.parse(gated(gate, agent=start, max_session=2, **on_ray)), "ray").run(watch)
+        local = slm_lab.Trial(slm_lab.Spec.parse(gated(gate, agent=start, max_session=2, workers=1)), "local").run()
+        assert went_back_to(frames) == [150] and hashes(remote) == hashes(local) and not ray.is_initialized()
+        for session in range(2):
+            assert rows("ray", session) == rows("local", session)
+        longer = [
+            slm_lab.Trial.resume(run, {"env.max_frame": 450, "meta.executor": "local", "meta.workers": 1}).run()
+            for run in ("ray", "local")
+        ]
+        assert hashes(longer[0]) == hashes(longer[1]) != hashes(local)
+
+        monkeypatch.setenv("RAY_ADDRESS", head.address)
+        space = {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.7, 0.9]}}
+        spec = slm_lab.Spec.parse(gated(gate, agent=start, leaders=0, executor="ray") | space)
+        watch, frames = once_stalled(gate, lambda _: second.close())
+        remote = slm_lab.Experiment(spec, "ray search").run(watch)
+        local = search(gated(gate, agent=start, leaders=0) | space, "local search")
+        assert went_back_to(frames) == [150] and hashes(remote) == hashes(local)
+        assert table(Path("ray search")) == table(Path("local search"))
+    assert not list((tmp_path / "nodes").iterdir())
+
+
+def test_a_local_ray_finds_modules_keeps_to_loopback_and_dies_with_the_driver(tmp_path):
+    (gate := tmp_path / "gate").mkdir()
+    (tmp_path / "mine.py").write_text("from tests.search.envs import Gated\n")
+    with started(write_spec(tmp_path, gated(gate, "mine:Gated", executor="ray")), "mine", "train", cwd=tmp_path) as run:
+        wait_for(lambda: list(gate.iterdir()) or run.poll() is not None)
+        family = alive([psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)])
+        commands = " ".join(
+            process.cmdline()[1] if process.name().startswith("python") else process.name() for process in family
+        )
+        ends = [end for process in family for own in process.net_connections() for end in (own.laddr, own.raddr) if end]
+    assert "raylet" in commands and "dashboard.py" not in commands  # which would query cloud metadata servers
+    assert ends and all(ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback for end in ends)
+    wait_for(lambda: not alive(family), 30)
+
+
+@pytest.mark.parametrize(("form", "message"), [("127.0.0.1:{}", "no Ray answers at"), ("127.0.0.1", "HOST:PORT")])
+def test_a_wrong_address_is_refused(form, message, tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        spec = blocks(meta={"executor": "ray", "ray_address": form.format(unused.getsockname()[1])})
+        done = CliRunner().invoke(
+            app, [str(write_spec(tmp_path, spec)), "mine", "train", "--out", str(tmp_path / "run")]
+        )
+    assert done.exit_code == 2 and "meta.ray_address" in done.stderr and message in done.stderr
+    assert not (tmp_path / "run").exists()
