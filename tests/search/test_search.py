@@ -56,6 +56,12 @@ def test_a_planted_optimum_is_found(tmp_path):
     assert np.median(values[20:]) > 0.5  # of even draws, an eighth are
 
 
+def test_the_sampler_learns_to_avoid_what_fails(tmp_path):
+    space = {"env.pay__uniform": [0, 1], "env.num_envs__choice": [1, 2, 0]}
+    search(paying(space, frames=2, meta={"max_trial": 40}), tmp_path)
+    assert [row["state"] for row in by_trial(tmp_path)[20:]].count("failed") < 20 / 3
+
+
 def test_a_pure_grid_runs_each_cell_once_on_the_same_seeds(tmp_path):
     spec = paying({"env.noise__grid_search": [0, 1]}, meta={"max_session": 2, "max_trial": 7}, pay="${value}")
     path = tmp_path / "grid.json"

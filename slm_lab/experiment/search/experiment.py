@@ -172,7 +172,8 @@ class Experiment:
 
 
 def _cause(error: BaseException) -> str:
-    """A lab's own message whole, and of a traceback what follows its frames."""
-    lines = str(error).splitlines()
+    """A lab's own message without the spec's name, and of a traceback what follows its frames."""
+    source = f"{error.source}:" if isinstance(error, SpecError) and error.source else ""
+    lines = str(error).removeprefix(source).splitlines()
     frames = [index for index, line in enumerate(lines) if line.startswith("    ")]
     return " ".join(" ".join(lines[frames[-1] + 1 :] if frames else lines).split())

@@ -8,6 +8,7 @@ import optuna
 from optuna.trial import TrialState
 from sqlalchemy import URL
 
+from slm_lab.experiment.search.sampler import Sampler
 from slm_lab.experiment.search.settings import Pruner
 from slm_lab.experiment.search.space import Parameter, grid_cell
 from slm_lab.space.seeds import derive_seed, stream
@@ -48,11 +49,7 @@ class Study:
         number = len(self.trials)
         self._use_sampler(number)
         fixed = grid_cell(self._parameters, number)
-        # Until then the sampler draws evenly.
-        if (
-            sum(trial.state in (TrialState.COMPLETE, TrialState.PRUNED) for trial in self.trials.values())
-            < _RANDOM_TRIALS
-        ):
+        if number - len(self._open) < _RANDOM_TRIALS:  # until that many have ended, the sampler draws evenly
             rng = stream(self._seed, "normal", number)
             fixed |= {own.name: own.normal_draw(rng) for own in self._parameters if own.sampler == "normal"}
         if fixed and number >= self._enqueued:
@@ -84,9 +81,7 @@ class Study:
         """Each trial has its own seed, so a resumed search does not draw its first trials again."""
         seed = derive_seed(self._seed, "trial", number)
         with warnings.catch_warnings(action="ignore"):
-            self._study.sampler = optuna.samplers.TPESampler(
-                n_startup_trials=_RANDOM_TRIALS, seed=seed, constant_liar=True
-            )
+            self._study.sampler = Sampler(n_startup_trials=_RANDOM_TRIALS, seed=seed, constant_liar=True)
 
     def _draw(self, trial: optuna.Trial) -> None:
         for name, space in self._spaces.items():
