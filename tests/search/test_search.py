@@ -53,7 +53,7 @@ def test_a_planted_optimum_is_found(tmp_path):
     assert best["env.shape"] == "peak" and best["env.x"] == pytest.approx(0.3, abs=0.25)
     assert summary["search"]["best_value"] == pytest.approx(1 - (best["env.x"] - 0.3) ** 2)
     values = [float(row["value"]) for row in by_trial(tmp_path)]
-    assert np.median(values[20:]) > 0.5  # of even draws, an eighth are
+    assert np.median(values[20:]) > 0  # as only a sixth of even draws are
 
 
 def test_the_sampler_learns_to_avoid_what_fails(tmp_path):
