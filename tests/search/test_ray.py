@@ -93,7 +93,13 @@ def test_two_nodes_give_the_local_results_though_a_worker_and_a_node_are_lost(tm
         monkeypatch.setenv("RAY_ADDRESS", head.address)
         space = {"search": {"agent.algorithm.gamma__grid_search": [0.5, 0.7, 0.9]}}
         spec = slm_lab.Spec.parse(gated(gate, agent=start, leaders=0, executor="ray") | space)
-        watch, frames = once_stalled(gate, lambda _: second.close())
+
+        def lose_node(workers):
+            processes = [psutil.Process(worker) for worker in workers]
+            second.close()
+            wait_for(lambda: len(alive(processes)) == 1)  # a worker outlives its node by a moment
+
+        watch, frames = once_stalled(gate, lose_node)
         remote = slm_lab.Experiment(spec, "ray search").run(watch)
         local = search(gated(gate, agent=start, leaders=0) | space, "local search")
         assert went_back_to(frames) == [150] and hashes(remote) == hashes(local)

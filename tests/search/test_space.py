@@ -85,5 +85,9 @@ def test_real_search_blocks_parse():
             except slm_lab.SpecError as error:  # two vary their number of Hogwild workers, and one is misspelt
                 assert "meta.max_session" in str(error) or "max_size_choice" in str(error), f"{file}, {name}"
             if spec.get("search") and planned < 5 and "CartPole-v1" in str(spec["env"]):
-                planned += Plan(slm_lab.load_spec(file, name)).trials > 0
+                try:
+                    loaded = slm_lab.load_spec(file, name)
+                except slm_lab.SpecError:  # test_real_specs checks why
+                    continue
+                planned += Plan(loaded).trials > 0
     assert planned == 5
