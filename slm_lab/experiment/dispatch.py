@@ -78,8 +78,8 @@ class Dispatcher:
         return bool(self._waiting) and not self.interrupted
 
     def _interrupt(self) -> bool:
-        at_once, self.interrupted = self.interrupted, True
-        return at_once
+        self.interrupted = True
+        return False
 
     def _start(self, slot: int, job: Job) -> None:
         executor, self._active[slot] = self._executor, job
