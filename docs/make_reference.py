@@ -14,6 +14,7 @@ from slm_lab.agent.schedules import Schedule
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.compute import optimizers
+from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.pettingzoo.settings import PettingZooSettings
@@ -68,6 +69,7 @@ def render() -> str:
         table("## meta", MetaSettings),
         table("### meta.objective", Objective, note=str(Objective.__doc__)),
         table("### meta.pruner", Pruner, note=str(Pruner.__doc__)),
+        table("## extract", ExtractSettings),
         table("## agent", AgentSettings),
         table("### agent.init_from", StartSettings, note=str(StartSettings.__doc__)),
         "## agent.algorithm\n\n`name` is one of these, or `module:Class`.",

@@ -64,6 +64,14 @@ def game(algorithm, env, frames=2000, **keys):
     return blocks(algorithm, env if "-" in env else f"tests.games:{env}", frames, **{"kind": "pettingzoo", **keys})
 
 
+def record(out, env, policy=None, episodes=10, **env_keys):
+    """Extract a dataset from a class of tests.envs, or an id."""
+    from slm_lab.experiment.extraction import extract
+
+    extract(slm_lab.Spec.parse(blocks(env=env, **env_keys)), policy, out, episodes, None, 0)
+    return str(out)
+
+
 def session_of(spec, out=None):
     return slm_lab.Session(slm_lab.Spec.parse(spec), out)
 

@@ -20,6 +20,12 @@ def test_the_reference_is_current():
     assert (DOCS / "spec-reference.md").read_text() == render(), "run: python docs/make_reference.py"
 
 
+def test_the_extractor_example(tmp_path):
+    (tmp_path / "example.py").write_text(*fenced("datasets.md", "python"))
+    names = runpy.run_path(tmp_path / "example.py")
+    assert (len(names["means"]), names["table"].length[3]) == (4, len(names["episode"]))
+
+
 def test_the_python_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text("\n".join(fenced("specs.md", "python") + fenced("policies.md", "python")))

@@ -70,9 +70,8 @@ class _Queue:
 
     def __init__(self, script: Script, layout: np.dtype, numbers: Iterator[int], workers: int, queued: int) -> None:
         self._layout, self._numbers, self._owner = layout, numbers, os.getpid()
-        self._file = (
-            os.fdopen(os.memfd_create("batches"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
-        )
+        in_memory = hasattr(os, "memfd_create")
+        self._file = os.fdopen(os.memfd_create("batches"), "r+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
         self._stride = math.ceil(layout.itemsize / mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         self._buffers: list[mmap.mmap] = []
         self._free: list[int] = []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from slm_lab.spec.settings import with_defaults
-from tests.support import LEARNERS, algorithm_of, blocks, play
+from tests.support import LEARNERS, OFFLINE, algorithm_of, blocks, play, record
 
 CONV = {"conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
 RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2, "cell_type": "LSTM"}
@@ -28,16 +28,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", LEARNERS)
-def test_compiled_and_eager_agree(name, caplog):
+@pytest.mark.parametrize("name", [*LEARNERS, *OFFLINE])
+def test_compiled_and_eager_agree(name, caplog, tmp_path):
     # Adam turns a gradient that is only rounding noise into a whole step, unless eps is well above that noise.
     calm = {} if name == "ACKTR" else {"agent": {"net": {"optim_spec": {"eps": 1e-3, "lr": 0.003}}}}
-    keys = with_defaults(calm, CASES[name])
+    if name in OFFLINE:
+        calm = with_defaults(calm, {"agent": {"memory": {"dataset": record(tmp_path, "Pendulum-v1", episodes=1)}}})
+    keys = with_defaults(calm, CASES.get(name, {"env": "Pendulum-v1"}))
     start, eager, compiled = (
         play(blocks(name, frames=128, num_envs=4, meta={"compile": compiles}, **keys), frames)
         for compiles, frames in [(False, 1), (False, 128), (True, 128)]
     )
-    assert len(compiled.compiler.compiled_steps) >= 2
+    assert len(compiled.compiler.compiled_steps) >= (1 if name in OFFLINE else 2)  # those never act while they train
     assert "eagerly" not in caplog.text
     assert algorithm_of(eager).updates == algorithm_of(compiled).updates >= 2
     assert max(np.abs(eager.weights()[key] - start.weights()[key]).max() for key in eager.weights()) > 1e-3

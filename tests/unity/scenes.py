@@ -16,7 +16,8 @@ import slm_lab.env.unity  # noqa: F401  (makes mlagents_envs importable)
 # isort: split
 from mlagents_envs.communicator_objects.agent_info_pb2 import AgentInfoProto
 from mlagents_envs.communicator_objects.brain_parameters_pb2 import BrainParametersProto
-from tests.unity.demos import read_demo
+
+from slm_lab.env.unity.demo import read_demo
 
 
 def behaviour(name, continuous=0, branches=()):
@@ -213,6 +214,6 @@ class Replay(Script):
     """Sends the messages of a real recording, one a step, whatever the actions."""
 
     def __init__(self, rng, source):
-        parameters, agents = read_demo(source)
+        parameters, records = read_demo(Path(source))
         self.behaviours = {parameters.brain_name: parameters}
-        self.steps = [[(parameters.brain_name, agent)] for agent in agents]
+        self.steps = [[(parameters.brain_name, record.agent_info)] for record in records]

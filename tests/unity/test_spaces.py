@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 from gymnasium import spaces
-from tests.unity.demos import read_demo
 
 from slm_lab.env.unity.behaviour import Behaviour, describe, picture
+from slm_lab.env.unity.demo import read_demo
 from tests.support import ROOT
 from tests.unity import scenes
 from tests.unity.support import spec_of, started, transitions
@@ -85,7 +85,7 @@ def test_hybrid_actions_reach_the_agent_that_asked_and_obey_its_mask(stage):
 def test_real_recordings(stage, file, records, shapes, branches, continuous):
     """Each of these is of one agent at a time, so each record after the first of an episode closes a transition."""
     path = DEMOS / f"{file}.demo"
-    _, agents = read_demo(path)
+    agents = [step.agent_info for step in read_demo(path)[1]]
     with started(spec_of(stage.env("Replay", "--source", path, max_frame=records - 1, graphics=True))) as session:
         steps = transitions(session)
         (group,) = session.aeb_space.groups
