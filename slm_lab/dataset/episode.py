@@ -65,7 +65,7 @@ class Padding:
         if len(frame) < 2 or any(own > room for own, room in zip(frame, self.shape, strict=True)):
             raise SpecError(f"a frame of shape {tuple(frame)} does not fit into its padding, {tuple(sides)}")
         starts = [(room - own) // 2 for own, room in zip(frame, self.shape, strict=True)]
-        self.inside = (..., *(slice(start, start + own) for start, own in zip(starts, frame, strict=True)))
+        self.inside: Any = (..., *(slice(start, start + own) for start, own in zip(starts, frame, strict=True)))
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """One frame, or any batch of them."""
@@ -73,5 +73,5 @@ class Padding:
         padded[self.inside] = frames
         return padded
 
-    def space(self, frames: spaces.Box) -> spaces.Box:
+    def space(self, frames: Any) -> spaces.Box:
         return spaces.Box(min(frames.low.min(), 0), max(frames.high.max(), 0), self.shape, frames.dtype.type)

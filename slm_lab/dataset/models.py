@@ -40,7 +40,7 @@ class ModelPlayer(Player):
         _require_shape("takes", takes, given.shape, f"the observations have shape {example.shape}")
         output = np.asarray(run(given[None]))[0]
         self._scores = isinstance(actions, spaces.Discrete) and output.dtype.kind == "f"
-        wanted = (int(actions.n),) if self._scores else actions.shape
+        wanted = (int(self._actions.n),) if self._scores else self._actions.shape
         if output.size != np.prod(wanted):
             raise SpecError(f"the model gives shape {output.shape}, but {actions} needs shape {wanted}")
         if settings.sample and not self._scores:

@@ -132,7 +132,8 @@ class Stage:
 
     def _steps(self, seed: int | None, rng: np.random.Generator | None = None) -> Iterator[_Step]:
         """The reset, which has no action, and then each step."""
-        env, player, reward = self.env, self._player, 0.0
+        env: Any = self.env
+        player, reward = self._player, 0.0
         player.begin(rng or stream(seed or 0, "player"))
         observation, info = env.reset() if seed is None else seeded_reset(env, seed)
         yield _Step(observation, None, reward, False, False, info)

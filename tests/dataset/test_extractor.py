@@ -192,7 +192,9 @@ def test_the_provider_gives_distinct_batches_that_stay_whole_and_leaves_nothing(
     with slm_lab.Extractor("CartPole-v1", workers=2, **options).provider(50, batches=12, queued=2) as provider:
         kept = list(provider)
     assert len({frame.tobytes() for batch in kept for frame in batch.observations}) == 600
-    assert all(batch.first[0] and 1 < batch.first.sum() < 8 for batch in kept)
+    assert all(batch.first[0] for batch in kept)
+    starts = np.concatenate([batch.observations[batch.first] for batch in kept])
+    assert len(starts) > 24 and np.abs(starts).max() <= 0.05  # where CartPole starts
 
     with slm_lab.Extractor("CartPole-v1", workers=1, **options).provider(50, queued=2) as provider:
         for expected, batch in zip(kept, provider, strict=False):

@@ -15,6 +15,7 @@ import slm_lab
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.env.gymnasium import copies
 from slm_lab.env.pettingzoo import games
+from slm_lab.rollout.saved_agent import weights_sha256
 from slm_lab.spec.settings import with_defaults
 from tests.resuming import finished, outcome, stop_at
 from tests.support import OFFLINE, ROOT, algorithm_of, blocks, game, record, session_of
@@ -231,10 +232,12 @@ def test_state_that_outlives_an_episode_is_named(tmp_path, monkeypatch, caplog):
 
 def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     run = Path(__file__).with_name("format_1")
-    assert json.loads((run / "summary.json").read_text())["format"] == 1
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["format"] == 1
     assert slm_lab.load_run(run)[0, 0, 0].frame.tolist() == [100, 200]
-    policy = slm_lab.load_policy(run, agent=0)
-    assert [policy.act(np.array([0, 0, 0, turn], np.float32)) for turn in (-1, 1)] == [0, 1]
+    policy = slm_lab.load_policy(run, checkpoint="last")
+    assert weights_sha256([policy.learner.weights()]) == summary["sessions"][0]["weights_sha256"]
+    assert slm_lab.load_policy(run, checkpoint="best").act(np.zeros(4)) == 1
     trial = slm_lab.Trial.resume(shutil.copytree(run, tmp_path / "copy"), {"env.max_frame": 300})
     entry = trial.run()["sessions"][0]
     assert (entry["frames"], len(algorithm_of(trial.session).memory)) == (300, 100)
