@@ -15,6 +15,12 @@ from slm_lab.spec.errors import SpecError
 
 def build_algorithm(context: Context) -> Algorithm:
     """The agent's algorithm: as it is, once for each task, or once for each body."""
+    algorithm = _build(context)
+    algorithm.note_built()
+    return algorithm
+
+
+def _build(context: Context) -> Algorithm:
     agent = context.agent
     kind = ALGORITHMS.find(agent.algorithm.name)
     if not issubclass(kind, Learner):

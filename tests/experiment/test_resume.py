@@ -90,7 +90,7 @@ def test_every_algorithm_and_layout_resumes_exactly_in_a_new_process(tmp_path, m
     script = [sys.executable, "-m", "tests.resuming", *(tmp_path / name for name in CASES)]
     done = subprocess.run(script, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert "back" not in done.stderr
+    assert "back" not in done.stderr and "afresh" not in done.stderr
     for name in CASES:
         assert outcome(tmp_path / name) == expected[name], name
 
@@ -222,6 +222,14 @@ def test_episodes_that_cannot_come_back_end_as_truncated_and_it_is_said(name, tm
     memory = algorithm_of(trial.session).memory
     goes_on = ~memory.sample()["cut"] if name == "PPO" else memory.successor[:12] >= 0
     assert np.flatnonzero(~goes_on).tolist() == [4, 6, 11]
+
+
+def test_a_users_numbers_and_generators_resume_and_what_does_not_is_named(tmp_path, monkeypatch, caplog):
+    spec = blocks("tests.components:Counting", "CartPole-v1", 300)
+    stop_at(100, session_of(spec, tmp_path / "run").run, monkeypatch)
+    slm_lab.Trial.resume(tmp_path / "run").run()
+    assert outcome(tmp_path / "run") == finished(spec, tmp_path / "whole")
+    assert "Counting had changed its attributes history, which" in caplog.text
 
 
 def test_state_that_outlives_an_episode_is_named(tmp_path, monkeypatch, caplog):

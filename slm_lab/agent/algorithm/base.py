@@ -1,5 +1,7 @@
 """What every algorithm has in common."""
 
+import logging
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
@@ -17,6 +19,10 @@ from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.registry import Registry
 from slm_lab.storage.state import restore
+
+log = logging.getLogger(__name__)
+
+_CONTAINERS = (dict, list, set, deque)
 
 
 class AlgorithmSettings(ScheduledSettings):
@@ -39,7 +45,8 @@ class AlgorithmSettings(ScheduledSettings):
 class Algorithm(nn.Module):
     """Acts for all of an agent's bodies, and may learn. An algorithm with nets extends `Learner` instead.
 
-    Its parameters, buffers and numpy attributes are its weights. Whatever else changes is named in `saved`.
+    Its parameters, buffers and numpy attributes are its weights. Attributes that are numbers or generators are saved
+    too, and whatever else changes is named in `saved`.
     """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
@@ -54,6 +61,11 @@ class Algorithm(nn.Module):
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
         self.settings, self.context = settings, context
+        self._as_built: dict[str, Any] = {}
+
+    def note_built(self) -> None:
+        """Called once it is built. What has changed since is its state, and the rest is the spec's to set."""
+        self._as_built = self._plain_attributes()
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:
@@ -139,15 +151,31 @@ class Algorithm(nn.Module):
         # What the spec sets is left out, so that a resumed run may change it.
         given = [module.get_buffer(name) for module in self.modules() for name in getattr(module, "from_spec", ())]
         tensors = {name: own for name, own in state_tensors(self).items() if not any(own is other for other in given)}
+        changed = [name for name, own in self._plain_attributes().items() if own != self._as_built.get(name)]
+        numbers = [name for name in changed if not isinstance(getattr(self, name), _CONTAINERS)]
+        generators = [name for name, own in vars(self).items() if isinstance(own, np.random.Generator)]
         return {
+            "unsaved": sorted(set(changed) - {*numbers, *self.saved}),
             "tensors": {name: tensor.detach().numpy() for name, tensor in tensors.items()},
             "optimizers": [module for module in self.modules() if isinstance(module, Optimizer)],
-            "parts": {name: getattr(self, name) for name in (*self._own_arrays(), *self.saved)},
+            "parts": {name: getattr(self, name) for name in (*self._own_arrays(), *numbers, *generators, *self.saved)},
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         for name, part in restore(self.get_state(), state)["parts"].items():
             setattr(self, name, part)
+        if state["unsaved"]:
+            log.warning(
+                "%s had changed its attributes %s, which its `saved` does not name. They start afresh, so this run "
+                "differs from one that was never stopped.",
+                *(type(self).__name__, ", ".join(state["unsaved"])),
+            )
+
+    def _plain_attributes(self) -> dict[str, Any]:
+        """The value of each public number, and the length of each public container."""
+        public = {name: own for name, own in vars(self).items() if not name.startswith("_") and name != "training"}
+        kept = {name: own for name, own in public.items() if isinstance(own, (int, float, np.number, *_CONTAINERS))}
+        return {name: len(own) if isinstance(own, _CONTAINERS) else own for name, own in kept.items()}
 
     def _own_arrays(self) -> Columns:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

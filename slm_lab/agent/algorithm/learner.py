@@ -81,7 +81,7 @@ class Learner(Algorithm):
         self.hyper = Hyper(settings)
         self.reader = StateReader(context.states, context.envs[first.e].normalize_obs, first.global_states)
         self.rewards = RewardScaler(settings.gamma)
-        self.first_rows: dict[Group, int] = {}  # where each group's rows start among this learner's
+        self._first_rows: dict[Group, int] = {}
         for group in context.groups:
             self._number_rows(group)
         with under("memory"):
@@ -271,13 +271,17 @@ class Learner(Algorithm):
             self.reader.refresh()
         self.learn()
 
+    def first_row(self, group: Group) -> int:
+        """Where a group's rows start among this learner's."""
+        return self._first_rows[group]
+
     def add_group(self, group: Group) -> None:
         super().add_group(group)
         self._number_rows(group)
         self.memory.add_rows(len(group.rows))
 
     def abandon(self, group: Group) -> None:
-        rows = self.first_rows[group] + np.arange(self.context.rows_in(group))
+        rows = self._first_rows[group] + np.arange(self.context.rows_in(group))
         self.rewards.returns[rows] = 0
         self.memory.abandon(rows)
 
@@ -311,7 +315,7 @@ class Learner(Algorithm):
             lr[()] = rate(self.progress.trained_at)
 
     def _number_rows(self, group: Group) -> None:
-        self.first_rows[group] = len(self.rewards.returns)
+        self._first_rows[group] = len(self.rewards.returns)
         self.rewards.add_rows(self.context.rows_in(group), group.e, self.context.envs[group.e])
 
     def prepared(self, update: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:

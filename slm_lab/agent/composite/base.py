@@ -26,6 +26,7 @@ class Composite(Algorithm):
 
     def enlist(self, label: str, context: Context) -> Learner:
         member = self.members[label] = self.kind(context.agent.algorithm, context)
+        member.note_built()
         member.run_update = lambda update, columns: getcurrent().parent.switch((update, columns))
         return member
 

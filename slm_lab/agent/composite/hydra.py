@@ -63,7 +63,7 @@ class Hydra(Composite):
         for group in body_a.groups:
             if (transitions := group.transitions) is not None:
                 member = self._member(group)
-                row = transitions["row"] + (member.first_rows[group] - group.first_row)
+                row = transitions["row"] + (member.first_row(group) - group.first_row)
                 member.take(group.e, transitions | {"row": row})
         ready = [member for member in self._trunks if member.advance(frame)]
         for trainings in rounds(ready) if ready else ():
