@@ -48,6 +48,8 @@ class Request:
                 raise SpecError(f"{self.mode}{at and '@RUN'} takes no --{name}.{advice}")
         if options["episodes"] and options["frames"]:
             raise SpecError("give --episodes or --frames, and not both")
+        if options["policy"] and any(options[name] is not None for name in ("session", "agent", "checkpoint")):
+            raise SpecError("--policy takes the place of the run's own, so there is none to pick")
         allowed = ("previous",) if self.mode == "train" else ("best", "last")
         if options["checkpoint"] not in (None, *allowed):
             raise SpecError(f"--checkpoint is {' or '.join(allowed)} here, not {show(options['checkpoint'])}")

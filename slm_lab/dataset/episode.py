@@ -9,6 +9,8 @@ from gymnasium import spaces
 
 from slm_lab.spec.errors import SpecError
 
+_MOST_CHANNELS = 4
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -53,14 +55,18 @@ def _each(tree: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
     return tuple(_each(part, change) for part in tree) if isinstance(tree, tuple) else change(tree)
 
 
+def has_channels_last(frame: Sequence[int]) -> bool:
+    return len(frame) > 2 and not frame[-3] <= _MOST_CHANNELS < frame[-1]
+
+
 class Padding:
     """Centres frames on black, in a height and a width.
 
-    A frame's channels are its last axis, or those before its sides where they are fewer, as in (1, 84, 84).
+    A frame's channels are its last axis, unless it has at most 4 before its sides and more after, as in (1, 84, 84).
     """
 
     def __init__(self, frame: Sequence[int], sides: Sequence[int]) -> None:
-        axis = len(frame) - 2 - (len(frame) > 2 and frame[-1] < min(frame[-3:-1]))
+        axis = len(frame) - 2 - has_channels_last(frame)
         self.shape = (*frame[:axis], *sides, *frame[axis + 2 :])
         if len(frame) < 2 or any(own > room for own, room in zip(frame, self.shape, strict=True)):
             raise SpecError(f"a frame of shape {tuple(frame)} does not fit into its padding, {tuple(sides)}")

@@ -91,9 +91,9 @@ class Extractor:
 
     def observations(self, n: int) -> Frames:
         """Exactly `n`, from episode 0 on. Each episode gives that of its reset, and one for each step."""
-        layout = self.stage.frames_layout(1)["observations"]
-        require_memory(max(n, 0) * layout.itemsize, f"{n:,} observations")
-        frames = Frames(np.empty((max(n, 0), *layout.shape[1:]), layout.base), np.zeros(max(n, 0), bool))
+        layout = self.stage.frames_layout(max(n, 0))
+        require_memory(layout.bytes, f"{n:,} observations")
+        frames = layout.frames(np.zeros(layout.bytes, np.uint8))
         start = 0
         with closing(self._played(None, True, max(n - 1, 1))) as played:
             while start < n:
@@ -110,7 +110,7 @@ class Extractor:
         if min(batch_size, 1 if queued is None else queued) < 1:
             raise SpecError("batch_size and queued must be 1 or more")
         layout, queued = self.stage.frames_layout(batch_size), queued or 2 * workers
-        require_memory((queued + 2) * layout.itemsize, f"{queued} queued batches of {batch_size:,}, and two in use,")
+        require_memory((queued + 2) * layout.bytes, f"{queued} queued batches of {batch_size:,}, and two in use,")
         return Provider(self.script, layout, batches, min(workers, queued), queued)
 
     def close(self) -> None:
@@ -125,6 +125,8 @@ class Extractor:
     def _played(self, n: int | None, observations: bool, most_steps: int) -> Generator[Episode, None, None]:
         """Here at first, or throughout with one worker. Each worker then plays one episode ahead."""
         numbers, size = iter(count() if n is None else range(n)), self._workers or usable_cores()
+        if self._workers is None and any(map(callable, (self.script.policy, self.script.settings.on_frame))):
+            size = 1  # a function may have state, or effects, that a worker would not share
         spent = 0.0
         while size == 1 or (self._workers is None and spent < _ALONE_SECONDS):
             if (number := next(numbers, None)) is None:

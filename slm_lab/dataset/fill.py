@@ -1,15 +1,19 @@
 """Filling a replay memory from recordings."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.recorded.recording import Recording, Steps
 from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import RunError, SpecError
+
+log = logging.getLogger(__name__)
 
 
 def check_fit(algorithm: Algorithm, recordings: Sequence[Recording]) -> None:
@@ -25,18 +29,35 @@ def check_fit(algorithm: Algorithm, recordings: Sequence[Recording]) -> None:
 def fill(learner: Learner, recordings: Sequence[Recording]) -> None:
     """Hand over every transition as if the learner's first row had made it, before it has made any."""
     group, size = learner.context.groups[0], learner.largest_block()
+    env = learner.context.envs[group.e]
     for recording in recordings:
+        log.info("Reading %s steps from %s", f"{recording.steps:,}", recording.path)
         for number, steps in enumerate(recording.episodes(group.states, group.actions)):
-            numbers = group.states.float_entries(steps.states), steps.actions, steps.rewards
-            if (
-                not all(np.isfinite(own).all() for own in numbers)
-                or group.actions.invalid_rows(steps.actions) is not None
-            ):
-                raise RunError(f"episode {number} of {recording.path} has a NaN, an infinity or an impossible action")
+            if problem := _problem(steps, group):
+                raise RunError(f"episode {number} of {recording.path} has {problem}")
             transitions = _transitions(steps, group)
+            if (
+                steps.lives is not None
+                and isinstance(env, GymnasiumSettings)
+                and env.life_loss_info
+                and env.is_standard_atari()
+            ):
+                transitions["terminated"] |= np.diff(steps.lives) < 0
             for start in range(0, len(steps.rewards), size):
                 learner.take(group.e, {name: column[start : start + size] for name, column in transitions.items()})
     learner.progress.transitions = 0
+
+
+def _problem(steps: Steps, group: Group) -> str | None:
+    if not all(np.isfinite(own).all() for own in (group.states.float_entries(steps.states), steps.rewards)):
+        return "a NaN or an infinity"
+    if group.actions.invalid_rows(steps.actions) is not None:
+        return f"an action that is not of {group.actions.space}"
+    branches = group.actions.branches
+    chosen = steps.actions[:, : len(branches)].astype(int) + np.cumsum([0, *branches])[:-1]
+    if steps.masks is not None and not np.take_along_axis(steps.masks[:-1], chosen, 1).all():
+        return "an action that its own mask forbids"
+    return None
 
 
 def _transitions(steps: Steps, group: Group) -> Columns:

@@ -1,8 +1,10 @@
 """Playing with an ONNX or a Keras model."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.dataset.episode import Padding
+from slm_lab.dataset.episode import Padding, has_channels_last
 from slm_lab.dataset.players import Player
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.info import flat_mask
-from slm_lab.space.leaves import leaves, nest, pick
+from slm_lab.space.leaves import OUTLINES, SPACES, leaves, nest, outlines, pick
 from slm_lab.space.observations import MASK
 from slm_lab.spec.errors import RunError, SpecError
 
@@ -32,13 +34,18 @@ class ModelPlayer(Player):
             raise SpecError(f"a model needs one array in and one out, but the spaces are {observations} and {actions}")
         self._padding: Padding | None = None
         example = self._prepare(np.zeros(observations.shape, observations.dtype))
-        sides: Any = takes[1:] if settings.channels_first else takes[:2]
+        sides: Any = takes[:2] if has_channels_last(example.shape) and not settings.channels_first else takes[1:]
         if len(observations.shape) == len(takes) == 3 and all(isinstance(side, int) for side in sides):
-            fitting = all(side >= own for side, own in zip(sides, observations.shape, strict=False))
-            self._padding = Padding(observations.shape, sides) if fitting else None
+            with suppress(SpecError):  # a frame that is too large is refused below, with the model's shape
+                self._padding = Padding(observations.shape, sides)
         given = self._prepare(np.zeros(observations.shape, observations.dtype))
-        _require_shape("takes", takes, given.shape, f"the observations have shape {example.shape}")
-        output = np.asarray(run(given[None]))[0]
+        wrong = (isinstance(size, int) and size != own for size, own in zip(takes, given.shape, strict=False))
+        if len(takes) != given.ndim or any(wrong):
+            raise SpecError(f"the model takes shape {tuple(takes)}, but the observations have shape {example.shape}")
+        try:
+            output = np.asarray(run(given[None]))[0]
+        except Exception as error:  # the errors of these libraries have no common base
+            raise SpecError(f"the model cannot be run on a batch of shape {given[None].shape}: {error}") from None
         self._scores = isinstance(actions, spaces.Discrete) and output.dtype.kind == "f"
         wanted = (int(self._actions.n),) if self._scores else self._actions.shape
         if output.size != np.prod(wanted):
@@ -83,11 +90,10 @@ class ExportedPlayer(Player):
             {".".join([role, *map(str, path)]): (path, leaf) for path, leaf in leaves(space, role)}
             for role, space in (("observation", observations), ("action", actions))
         )
-        for verb, shapes, parts in (("takes", graph.takes, self._inputs), ("gives", graph.gives, self._outputs)):
-            for name in (shapes.keys() | parts.keys()) - {MASK, "state", "next_state"}:
-                if name not in shapes or name not in parts:
-                    raise SpecError(f"the model {verb} {dict(shapes)}, but the spaces are {observations} and {actions}")
-                _require_shape(verb, shapes[name], parts[name][1].shape, f"the {name} has shape {parts[name][1].shape}")
+        if json.loads(graph.metadata[OUTLINES]) != outlines(observations, actions):
+            raise SpecError(
+                f"the model is for {graph.metadata[SPACES]}, but the spaces are {observations} and {actions}"
+            )
 
     def begin(self, rng: np.random.Generator) -> None:
         self._state = np.zeros(self._graph.takes.get("state", ()))
@@ -116,6 +122,7 @@ class _Graph:
         self.takes: dict[str, Any] = {own.name: own.shape[1:] for own in inputs}
         self.gives: dict[str, Any] = {own.name: own.shape[1:] for own in self._session.get_outputs()}
         names = {"float": "float32", "double": "float64"}
+        self.metadata = self._session.get_modelmeta().custom_metadata_map
         self._types = {own.name: names.get(own.type[7:-1], own.type[7:-1]) for own in inputs}  # tensor(float)
 
     def run(self, feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -123,17 +130,19 @@ class _Graph:
         return dict(zip(self.gives, found, strict=True))
 
 
-def load_model(path: Path, settings: ExtractSettings, observations: Any, actions: Any) -> Player:
+def load_model(source: Any, settings: ExtractSettings, observations: Any, actions: Any) -> Player:
+    """From a path, or from a Keras model itself."""
+    if not isinstance(path := source, Path):
+        return ModelPlayer(*_keras_runner(source), settings, observations, actions)
     package, extra = ("onnxruntime", "onnx") if path.suffix.lower() == ".onnx" else ("keras", "keras")
     if not path.is_file():
         raise SpecError(f"there is no model at {path}")
     if not find_spec(package):
         raise SpecError(f'{path.name} needs an extra: pip install ".[{extra}]"')
     if extra == "keras":
-        return ModelPlayer(*_load_keras(path), settings, observations, actions)
+        return load_model(_load_keras(path), settings, observations, actions)
     graph = _Graph(path)
-    stems = [{name.split(".")[0] for name in side} for side in (graph.takes, graph.gives)]
-    if "observation" in stems[0] and "action" in stems[1]:
+    if OUTLINES in graph.metadata:
         return ExportedPlayer(graph, settings, observations, actions)
     if len(graph.takes) != 1:
         raise SpecError(f"the model takes {graph.takes}, but it can be given only the observation, {observations}")
@@ -141,17 +150,21 @@ def load_model(path: Path, settings: ExtractSettings, observations: Any, actions
     return ModelPlayer(lambda batch: graph.run({name: batch})[first], shape, settings, observations, actions)
 
 
-def _load_keras(path: Path) -> tuple[Callable[[np.ndarray], Any], Shape]:
-    import torch
-
+def _load_keras(path: Path) -> Any:
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "torch"  # Keras has no other way to choose, and reads this once
     import keras
 
     try:
-        model = keras.saving.load_model(path, compile=False, safe_mode=True)
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
     except (ValueError, OSError, TypeError) as error:
         raise SpecError(f"{path} is no Keras model that can be loaded safely: {error}") from None
+
+
+def _keras_runner(model: Any) -> tuple[Callable[[np.ndarray], Any], Shape]:
+    import keras
+    import torch
+
     if len(model.inputs) != 1 or len(model.outputs) != 1:
         raise SpecError(f"the model takes {model.input_shape} and gives {model.output_shape}, but needs one of each")
 
@@ -160,10 +173,3 @@ def _load_keras(path: Path) -> tuple[Callable[[np.ndarray], Any], Shape]:
             return keras.ops.convert_to_numpy(model(batch.astype(model.inputs[0].dtype), training=False))
 
     return run, model.inputs[0].shape[1:]
-
-
-def _require_shape(verb: str, own: Shape, given: Sequence[int], but: str) -> None:
-    if len(own) != len(given) or any(
-        isinstance(size, int) and size != other for size, other in zip(own, given, strict=True)
-    ):
-        raise SpecError(f"the model {verb} shape {tuple(own)}, but {but}")

@@ -1,6 +1,8 @@
 """What chooses the actions of an extraction."""
 
+import copy
 import inspect
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,9 @@ import numpy as np
 from gymnasium import spaces
 
 from slm_lab.dataset.settings import ExtractSettings
+from slm_lab.env.info import flat_mask
+from slm_lab.space.actions import ActionCodec, draw_into
+from slm_lab.space.leaves import outlines
 from slm_lab.space.observations import MASK
 from slm_lab.spec.errors import RunError, SpecError, show
 
@@ -25,7 +30,7 @@ class Player:
 
 class RandomPlayer(Player):
     def __init__(self, space: Any, actions: list[int] | None) -> None:
-        self._space, self._choices = space, None
+        self._space, self._choices, self._codec = space, None, ActionCodec(space)
         if isinstance(space, spaces.Discrete):
             self._choices = np.arange(space.start, space.start + space.n) if actions is None else np.array(actions)
         if actions is not None and (self._choices is None or not all(map(space.contains, actions))):
@@ -36,8 +41,12 @@ class RandomPlayer(Player):
         self._space.seed(int(rng.integers(2**31)))
 
     def act(self, observation: Any, reward: float, info: dict[str, Any]) -> Any:
-        if (choices := self._choices) is None:
-            return self._space.sample(info.get(MASK))
+        if (choices := self._choices) is None and MASK in info:
+            action = np.zeros((1, self._codec.width), self._codec.dtype)
+            draw_into(action, self._codec, flat_mask(info[MASK], self._space)[None], self.rng)
+            return self._codec.decode_rows(action)[0]
+        if choices is None:
+            return self._space.sample()
         if MASK in info:
             choices = choices[np.asarray(info[MASK], bool)[choices - self._space.start]]
             if not len(choices):
@@ -63,16 +72,15 @@ class CallablePlayer(Player):
 
 
 class SavedPlayer(Player):
-    """A policy of the lab's own. To sample, it acts as it did at the end of its training."""
+    """A policy of the lab's own. To sample, it acts as it did when it was saved."""
 
     def __init__(self, policy: Any, observations: spaces.Space, actions: spaces.Space, sample: bool) -> None:
-        self._policy, self._sample = policy, sample
-        for role, own, given in (
-            ("observations", policy.observation_space, observations),
-            ("actions", policy.action_space, actions),
-        ):
-            if own.shape != given.shape or type(own) is not type(given) or (role == "actions" and own != given):
-                raise SpecError(f"the policy's {role} are {own}, but the environment's are {given}")
+        self._policy, self._sample = copy.copy(policy), sample  # the caller's stays as it is
+        if outlines(policy.observation_space, policy.action_space) != outlines(observations, actions):
+            own = f"{policy.observation_space} and its actions {policy.action_space}"
+            raise SpecError(
+                f"the policy's observations are {own}, but the environment's are {observations} and {actions}"
+            )
 
     def begin(self, rng: np.random.Generator) -> None:
         self._policy.reset(rng if self._sample else None)
@@ -84,22 +92,26 @@ class SavedPlayer(Player):
 def make_player(policy: Any, settings: ExtractSettings, observations: spaces.Space, actions: spaces.Space) -> Player:
     """For None (random), a function, what `load_policy` gives, a run's folder, or an .onnx or .keras file."""
     path = Path(policy).expanduser() if isinstance(policy, str | Path) else None
-    is_model = path is not None and path.suffix.lower() in (".onnx", ".keras", ".h5")
+    keras = sys.modules.get("keras")
+    is_model = (
+        path.suffix.lower() in (".onnx", ".keras", ".h5") if path else bool(keras and isinstance(policy, keras.Model))
+    )
     read = {"outputs": is_model, "scale": is_model, "channels_first": is_model, "actions": policy is None}
-    read["sample"] = not callable(policy)
+    read["sample"] = is_model or not callable(policy)
     for key, is_read in read.items():
         if not is_read and getattr(settings, key) != ExtractSettings.model_fields[key].default:
             raise SpecError("has no effect on this kind of policy. Remove it.", key)
     if policy is None:
         return RandomPlayer(actions, settings.actions)
-    if callable(policy):
-        return CallablePlayer(policy)
-    if path and is_model:
+    if is_model:
         from slm_lab.dataset.models import load_model
 
-        return load_model(path, settings, observations, actions)
-    if path and path.is_file():
-        raise SpecError(f"a policy is a run's folder, an .onnx file or a .keras file, and {path} is none of those")
+        return load_model(path or policy, settings, observations, actions)
+    if callable(policy):
+        return CallablePlayer(policy)
+    if path and not path.is_dir() and policy != "latest":
+        problem = "is none of those" if path.exists() else "does not exist"
+        raise SpecError(f"a policy is a run's folder, an .onnx file or a .keras file, and {path} {problem}")
     from slm_lab.rollout.policy import load_policy  # these are imported late, so that workers need no torch
 
     return SavedPlayer(load_policy(policy) if path else policy, observations, actions, settings.sample)

@@ -1,6 +1,7 @@
 """One environment and its player, in whichever process plays."""
 
 import copy
+import math
 import mmap
 import sys
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from slm_lab.env.gymnasium.factory import Factory
 from slm_lab.env.gymnasium.wrappers import EachFrame, FrameSkip
 from slm_lab.space.leaves import leaves, nest, pick
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
-from slm_lab.spec.errors import SpecError, under
+from slm_lab.spec.errors import RunError, SpecError, under
 from slm_lab.spec.registry import import_object
 
 
@@ -41,6 +42,23 @@ class Frames(NamedTuple):
     first: np.ndarray
 
 
+class Layout(NamedTuple):
+    """Frames in one piece of memory: the observations, and then `first`."""
+
+    size: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def bytes(self) -> int:
+        return self.size * (math.prod(self.shape) * self.dtype.itemsize + 1)
+
+    def frames(self, memory: np.ndarray) -> Frames:
+        """Views of some bytes."""
+        observations = memory[: self.bytes - self.size].view(self.dtype).reshape(self.size, *self.shape)
+        return Frames(observations, memory[self.bytes - self.size : self.bytes].view(bool))
+
+
 class _Step(NamedTuple):
     observation: Any
     action: Any
@@ -56,7 +74,7 @@ class Stage:
         with seeded_globals(derive_seed(script.seed, "build")), ExitStack() as on_failure:
             env = self.env = script.factory()
             on_failure.callback(env.close)
-            self.action_space = env.action_space
+            self.action_space, self._action_leaves = env.action_space, list(leaves(env.action_space, "action"))
             with under("extract"):
                 if change := settings.on_frame:
                     with under("on_frame"):
@@ -73,7 +91,7 @@ class Stage:
         self._buffers: dict[int, Frames] = {}
 
     def episode(self, number: int, keep_observations: bool = True, most_steps: int = sys.maxsize) -> Episode:
-        seed, steps = derive_seed(self._seed, "episode", number), []
+        seed, steps = (derive_seed(self._seed, "episode") + number) % 2**31, []  # no two alike
         with self._seeded(seed):
             for step in islice(self._steps(seed), min(most_steps, sys.maxsize - 1) + 1):
                 observation = step.observation if keep_observations else None
@@ -93,19 +111,21 @@ class Stage:
             list(infos),
         )
 
-    def frames_layout(self, size: int) -> np.dtype:
-        """That of some Frames in one piece of memory."""
+    def frames_layout(self, size: int) -> Layout:
         space = self.observation_space
         if space.shape is None:
             raise SpecError(f"observations of {space} are not one array. Use on_frame to pick one.")
-        return np.dtype([("observations", space.dtype, (size, *space.shape)), ("first", bool, (size,))], align=True)
+        return Layout(size, space.shape, np.dtype(space.dtype))
 
     def fill_batch(self, number: int, size: int, descriptor: int, offset: int) -> None:
         """Play a batch into shared memory. Only its first reset is seeded: on Atari one costs hundreds of steps."""
         if offset not in self._buffers:
-            self._buffers[offset] = map_frames(self.frames_layout(size), descriptor, offset)
+            layout = self.frames_layout(size)
+            self._buffers[offset] = layout.frames(
+                np.frombuffer(mmap.mmap(descriptor, layout.bytes, offset=offset), np.uint8)
+            )
         observations, first = self._buffers[offset]
-        seed = derive_seed(self._seed, "batch", number)
+        seed = (derive_seed(self._seed, "batch") + number) % 2**31
         steps = (step for episode in count() for step in self._steps(None if episode else seed, stream(seed, episode)))
         with self._seeded(seed):
             for index, step in enumerate(islice(steps, size)):
@@ -130,6 +150,19 @@ class Stage:
         with seeded_globals(seed), threads:
             yield
 
+    def _exactly(self, action: Any) -> Any:
+        """A copy in the space's own types, so that the action that is stored is the one that was played."""
+        parts = []
+        for path, leaf in self._action_leaves:
+            given = np.asarray(pick(action, path))
+            if given.size != math.prod(leaf.shape) or (
+                given.dtype.kind == "f" != leaf.dtype.kind and (given % 1).any()
+            ):
+                raise RunError(f"the policy chose {given.tolist()}, which is no action of {leaf}")
+            part = given.astype(leaf.dtype).reshape(leaf.shape)
+            parts.append(part if isinstance(leaf, gymnasium.spaces.Box) else part[()])
+        return nest(self.action_space, iter(parts))
+
     def _steps(self, seed: int | None, rng: np.random.Generator | None = None) -> Iterator[_Step]:
         """The reset, which has no action, and then each step."""
         env: Any = self.env
@@ -138,17 +171,11 @@ class Stage:
         observation, info = env.reset() if seed is None else seeded_reset(env, seed)
         yield _Step(observation, None, reward, False, False, info)
         for _ in range(self._settings.max_steps or 0):
-            action = player.act(observation, reward, info)
-            kept = copy.deepcopy(action) if isinstance(action, np.ndarray | dict | tuple | list) else action
-            observation, reward, terminated, truncated, info = env.step(action)
-            yield _Step(observation, kept, reward, terminated, truncated, info)
+            action = self._exactly(player.act(observation, reward, info))
+            observation, reward, terminated, truncated, info = env.step(self._exactly(action))  # it may change that
+            yield _Step(observation, action, reward, terminated, truncated, info)
             if terminated or truncated:
                 return
-
-
-def map_frames(layout: np.dtype, descriptor: int, offset: int) -> Frames:
-    whole = np.ndarray((), layout, mmap.mmap(descriptor, layout.itemsize, offset=offset))
-    return Frames(whole["observations"], whole["first"])
 
 
 def _copied(info: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from slm_lab.dataset.episode import Episode
 from slm_lab.dataset.stage import Stage
+from slm_lab.env.info import flat_mask
 from slm_lab.env.recorded.minari import import_minari
+from slm_lab.space.observations import MASK
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.files import writing
 from slm_lab.storage.table import Table
@@ -68,7 +70,7 @@ class DatasetWriter:
                     own.rewards,
                     own.terminations,
                     own.truncations,
-                    _columns(own.infos),
+                    _columns([self._flat(info) for info in own.infos]),
                 )
                 for own in waiting
             )
@@ -79,19 +81,26 @@ class DatasetWriter:
         self.episodes, self.steps = self.episodes + len(waiting), self.steps + int(lengths.sum())
         self.total_reward += float(returns.sum())
 
+    def _flat(self, info: dict[str, Any]) -> dict[str, Any]:
+        """An action mask becomes one array."""
+        if MASK not in info:
+            return info
+        return info | {MASK: flat_mask(info[MASK], self._storage.action_space).astype(np.int8)}
+
 
 def _columns(infos: list[dict[str, Any]]) -> dict[str, Any]:
     """The entries of infos that make arrays of numbers. Where a single number is missing, it is NaN."""
     columns = {}
     for key in dict.fromkeys(key for info in infos for key in info):
-        values = [info.get(key, np.nan) for info in infos]
+        missing = np.ones_like(infos[0][key]) if key == MASK and key in infos[0] else np.nan  # no mask forbids nothing
+        values, name = [info.get(key, missing) for info in infos], str(key).replace("/", "%2F")  # to HDF5, a folder
         if all(isinstance(value, dict) for value in values):
-            columns[str(key)] = _columns(values)
+            columns[name] = _columns(values)
             continue
         try:
             column = np.array(values)
         except ValueError:  # its shape varies
             continue
         if column.dtype.kind in "biuf" and column.size:
-            columns[str(key)] = column  # type: ignore[assignment]
+            columns[name] = column  # type: ignore[assignment]
     return columns

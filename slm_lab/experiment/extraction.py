@@ -31,8 +31,7 @@ def extract(
             raise SpecError("extract plays one environment. Give a spec that has only that one.", "env")
         import_minari()
         seed = spec.meta.seed if seed is None else seed
-        options = dict(spec.extract) | {"max_steps": spec.extract.max_steps or spec.meta.eval_max_t}
-        extractor = Extractor(spec.env[0], policy, seed=seed, workers=spec.meta.workers, **options)
+        extractor = Extractor(spec.env[0], policy, seed=seed, workers=spec.meta.workers, **dict(spec.extract))
     with extractor:
         folder = RunFolder.new(out, f"{spec.name}_episodes")
         try:

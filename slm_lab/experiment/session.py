@@ -32,7 +32,9 @@ from slm_lab.workers.process import usable_cores
 if TYPE_CHECKING:
     import pandas as pd
 
-Starts = dict[str, dict[str, Any]]  # the saved agents that agents start from, by their index
+Starts = dict[
+    str, dict[str, Any]
+]  # the saved agents that agents start from, by their index; and the size of any dataset
 
 
 class Session:
@@ -57,7 +59,6 @@ class Session:
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
         self.has_run = False
-        self._recordings: dict[int, list[Recording]] = {}
         self._resources = ExitStack()
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -71,7 +72,7 @@ class Session:
             self.meta = cast(Any, self.spec.meta)  # no value in it is left open now
             self.compiler = Compiler(self.meta.compile)
             self.watch = Stopwatch(self.compiler)
-            self.starts = read_starts(self.spec) if starts is None else starts
+            self.starts = read_starts(self.spec) if starts is None else dict(starts)
             with self.computing():
                 self.agents = [self._build_agent(a) for a in range(len(spec.agent))]
             self.algorithms = [agent.algorithm for agent in self.agents]
@@ -98,9 +99,10 @@ class Session:
 
     def begin(self) -> None:
         """Fill the memories that have a dataset, and start the first episodes."""
-        for a, recordings in self._recordings.items():
-            if recordings:
-                fill(cast(Any, self.algorithms[a]), recordings)
+        for a, algorithm in enumerate(self.algorithms):
+            if recordings := self._find_recordings(a):
+                check_fit(algorithm, recordings)
+                fill(cast(Any, algorithm), recordings)
         self.loop.reset(self.seed)
 
     def close(self) -> None:
@@ -176,11 +178,15 @@ class Session:
             if start and agent.net:
                 envs = _scaled_as_saved(envs, start["weights"], agent.frozen)
             timed, clocks = agent.timed(sum(env.clock.max_frame for env in homes)), [env.clock for env in homes]
+            # Once the memory is filled, only the count is needed: a resumed run does not open the dataset.
             with under("memory", "dataset"):
-                recordings = self._recordings[a] = _find_recordings(agent, homes)
-            context = Context(timed, agent, groups, envs, clocks, self.seed, self.compiler)
+                recordings = [] if f"{a}.dataset" in self.starts else self._find_recordings(a)
+            if recordings:
+                self.starts[f"{a}.dataset"] = {"steps": sum(own.steps for own in recordings)}
+            recorded = self.starts.get(f"{a}.dataset", {}).get("steps", 0)
+            context = Context(timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded)
             with seeded_globals(derive_seed(self.seed, "weights", a)):
-                algorithm = build_algorithm(replace(context, recorded=sum(own.steps for own in recordings)))
+                algorithm = build_algorithm(context)
             if recordings:
                 with under("memory", "dataset"):
                     check_fit(algorithm, recordings)
@@ -188,6 +194,16 @@ class Session:
                 with under("init_from"):
                     start_from(algorithm, start)
         return Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a), greedy=agent.frozen)
+
+    def _find_recordings(self, a: int) -> list[Recording]:
+        """An offline agent with no dataset of its own takes that of its environment."""
+        agent, homes = self.spec.agent[a], (env for env in self.envs if a in env.seating.counts)
+        names = getattr(agent.memory, "dataset", None) or [
+            env.settings.name for env in homes if isinstance(env, DatasetEnv)
+        ]
+        if agent.offline and not names:
+            raise SpecError(f"{agent.algorithm.name} learns from recordings, so it needs this key")
+        return find_recordings(names) if names and not agent.frozen else []
 
 
 def with_seed(spec: Spec) -> Spec:
@@ -206,16 +222,6 @@ def read_starts(spec: Spec) -> Starts:
             with under("agent", a, "init_from"):
                 starts[str(a)] = agent.init_from.read(agent, a)
     return starts
-
-
-def _find_recordings(agent: Any, homes: list[Env]) -> list[Recording]:
-    """An offline agent with no dataset of its own takes that of its environment."""
-    names = getattr(agent.memory, "dataset", None) or [
-        env.settings.name for env in homes if isinstance(env, DatasetEnv)
-    ]
-    if agent.offline and not names:
-        raise SpecError(f"{agent.algorithm.name} learns from recordings, so it needs this key")
-    return find_recordings(names) if names and not agent.frozen else []
 
 
 def _check_patterns(patterns: Any, seats: list[str]) -> None:

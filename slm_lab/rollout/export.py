@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import warnings
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from slm_lab.rollout.policy import Policy
-from slm_lab.space.leaves import Path, choices, leaves
+from slm_lab.space.leaves import OUTLINES, SPACES, Path, choices, leaves, outlines
 from slm_lab.space.observations import MASK, Part
 from slm_lab.spec.errors import SpecError
 
@@ -121,4 +122,7 @@ def to_onnx(policy: Policy) -> bytes:
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
+    own = policy.observation_space, policy.action_space
+    model.metadata_props.add(key=OUTLINES, value=json.dumps(outlines(*own)))
+    model.metadata_props.add(key=SPACES, value=" and ".join(map(str, own)))
     return model.SerializeToString()

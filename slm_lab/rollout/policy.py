@@ -37,13 +37,14 @@ class Policy:
         self._fresh = True
 
     def reset(self, rng: np.random.Generator | None = None) -> None:
-        """Start a new episode. With `rng` it explores in that one, as it did at the end of its training."""
+        """Start a new episode. With `rng` it explores in that one, as it did when it was saved."""
         self._fresh, greedy = True, rng is None
         if greedy != self._agent.greedy:
             self._agent.greedy, self.group.actor = greedy, None
             if isinstance(self.learner, Learner):
-                self.learner.progress.frame = sys.maxsize
-                self.learner.hyper.advance(sys.maxsize)
+                self.learner.progress.frame = sys.maxsize  # past any random start
+                if self.learner.explore_var is not None:
+                    self.learner.hyper.explore_var.fill_(self._source[0]["explore_var"])
         self._agent.rng = rng or stream(0)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -51,7 +51,9 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
     settings = json.loads(
         json.dumps(context.written.model_dump(exclude={"init_from", "seats", "frozen"}), default=repr)
     )
-    return {"a": context.groups[0].a, "settings": settings, "groups": groups, "weights": algorithm.weights()}
+    first = context.groups[0]
+    about = {"a": first.a, "settings": settings, "explore_var": algorithm.learner_of(first)[1].explore_var}
+    return about | {"groups": groups, "weights": algorithm.weights()}
 
 
 def stand_in(a: int, packed: dict[str, Any], slots: list[int] | None = None) -> Group:

@@ -104,3 +104,21 @@ class ActionCodec:
                 taken, indices = indices[:, :size], indices[:, size:]
             decoded.append(taken.astype(leaf.dtype).reshape(len(actions), *leaf.shape))
         return decoded
+
+
+def draw_into(action: np.ndarray, actions: ActionCodec, mask: np.ndarray | None, rng: np.random.Generator) -> None:
+    """Uniform over the legal choices and between finite bounds, and standard normal where a bound is missing."""
+    branches = len(actions.branches)
+    if mask is not None:
+        scores = np.split(np.where(mask, rng.random(mask.shape), -1), np.cumsum(actions.branches)[:-1], axis=1)
+        action[:, :branches] = np.stack([branch.argmax(1) for branch in scores], axis=1)
+    elif branches:
+        action[:, :branches] = np.floor(rng.random((len(action), branches)) * actions.branches)
+    if actions.continuous:
+        shape = len(action), actions.continuous
+        action[:, branches:] = rng.uniform(-1, 1, shape)
+        if not actions.bounded.all():
+            normal = rng.standard_normal(shape)
+            one_sided = np.where(actions.has_low, actions.low + abs(normal), actions.high - abs(normal))
+            free = np.where(actions.has_low | actions.has_high, one_sided, normal)
+            np.copyto(action[:, branches:], free, where=~actions.bounded)

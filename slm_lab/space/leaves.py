@@ -9,6 +9,7 @@ from gymnasium import spaces
 from slm_lab.spec.errors import SpecError
 
 Path = tuple[str | int, ...]
+OUTLINES, SPACES = "slm_lab.outlines", "slm_lab.spaces"  # where an exported model names its spaces
 _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -48,3 +49,24 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
         return np.full(size, 2), np.zeros(size, np.int64)
     counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return np.ravel(counts).astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def _outline(space: spaces.Space, role: str) -> list[Any]:
+    """What two spaces must agree in for the same numbers to mean the same, as plain values.
+
+    Bounds count for actions, which are scaled by them, and for bytes.
+    """
+    parts = []
+    for path, leaf in leaves(space, role):
+        is_box = isinstance(leaf, spaces.Box)
+        limits: Any = () if is_box else choices(leaf)
+        if is_box and role == "action":
+            limits = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
+        elif is_box and leaf.dtype == np.uint8:
+            limits = [leaf.high.max()]
+        parts.append([list(path), is_box, list(leaf.shape), [np.asarray(own).tolist() for own in limits]])
+    return parts
+
+
+def outlines(observations: spaces.Space, actions: spaces.Space) -> list[Any]:
+    return [_outline(observations, "observation"), _outline(actions, "action")]

@@ -36,6 +36,15 @@ def test_an_episode_replays_in_plain_gymnasium_bit_for_bit(env):
     assert len(episode.infos) == len(episode) + 1
 
 
+def test_the_action_that_is_stored_is_the_one_that_was_played():
+    episode = slm_lab.Extractor("HalfCheetah-v5", lambda _, rng: rng.uniform(-1, 1, 6), max_steps=30).episode()
+    plain = gymnasium.make("HalfCheetah-v5")
+    plain.reset(seed=episode.seed)
+    np.testing.assert_array_equal(episode.observations[1:], [plain.step(action)[0] for action in episode.actions])
+    with pytest.raises(slm_lab.RunError, match="no action of Box"):
+        slm_lab.Extractor("Pendulum-v1", lambda _: [0, 0]).episode()
+
+
 def test_episode_k_depends_only_on_the_seed_and_k():
     def policy(observation):
         return int(np.random.random() < 0.5)
@@ -82,7 +91,9 @@ def test_frames_are_changed_then_pooled_then_padded():
     assert extractor.observation_space.contains(episode.observations[0])
 
 
-@pytest.mark.parametrize(("frame", "padded"), [((4, 6), (8, 9)), ((4, 6, 3), (8, 9, 3)), ((1, 4, 6), (1, 8, 9))])
+@pytest.mark.parametrize(
+    ("frame", "padded"), [((4, 6), (8, 9)), ((4, 6, 3), (8, 9, 3)), ((1, 4, 6), (1, 8, 9)), ((4, 6, 1), (8, 9, 1))]
+)
 def test_padding_finds_the_sides(frame, padded):
     frames = Padding(frame, (8, 9))(np.ones((2, *frame)))
     assert frames.shape == (2, *padded)
@@ -92,6 +103,7 @@ def test_padding_finds_the_sides(frame, padded):
 def test_random_play_keeps_to_its_subset_and_to_masks():
     assert set(slm_lab.Extractor(INVADERS, seed=0, actions=[1, 4], max_steps=40).episode().actions) == {1, 4}
     assert {own.actions[0] for own in slm_lab.Extractor(toy("MaskedBandit"), seed=0).episodes(20)} == {0, 1}
+    assert len(slm_lab.Extractor(toy("DictMask")).episode()) == 3  # the environment asserts
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +167,11 @@ def test_a_run_plays_as_itself_as_its_export_and_by_sampling(tmp_path, no_report
     greedy, sampled = actions(tmp_path), actions(policy, sample=True)
     np.testing.assert_allclose(actions(tmp_path / "policy.onnx"), greedy, atol=1e-5)
     np.testing.assert_array_equal(actions(policy, sample=True, workers=2), sampled)
+    np.testing.assert_array_equal(actions(policy), greedy)
+    with pytest.raises(
+        slm_lab.SpecError, match=r"the model is for .*Discrete\(3\).*, but the spaces are .*Discrete\(2\)"
+    ):
+        slm_lab.Extractor(toy("Recall"), tmp_path / "policy.onnx")
     assert sampled[..., 1].std() > 0.3 > greedy[..., 1].std()
     with pytest.raises(
         slm_lab.SpecError, match=r"the policy's observations are .*\(2,\).*, but the environment's .*\(4,\)"
@@ -210,7 +227,9 @@ def test_the_provider_gives_distinct_batches_that_stay_whole_and_leaves_nothing(
 @pytest.mark.parametrize("loaders", [0, 2])
 def test_the_provider_is_a_torch_dataset(loaders):
     provider = slm_lab.Extractor("CartPole-v1", seed=0, workers=1).provider(10, batches=5)
-    batches = list(torch.utils.data.DataLoader(provider, batch_size=None, num_workers=loaders))
+    loader = torch.utils.data.DataLoader(provider, batch_size=None, num_workers=loaders)
+    batches = [*loader, *loader]  # a second epoch repeats nothing
+    assert len(batches) == 5
     assert len(torch.cat([batch.observations for batch in batches]).unique(dim=0)) == 50
 
 

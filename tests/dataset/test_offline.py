@@ -122,12 +122,31 @@ def test_a_filled_replay_holds_what_play_would_have_put_there(steps, tmp_path):
         (blocks("IQL"), "agent.memory.dataset: IQL learns from recordings"),
         (offline("IQL", "Counter", "nowhere"), "there is no Minari dataset or .demo file at nowhere"),
         (offline("IQL", "Counter", __file__), "is no .demo file"),
+        (blocks("IQL", agent={"memory": {"use_cer": True}}), "must see all of its data evenly"),
         (blocks("IQL") | {"agent": [blocks(name)["agent"] for name in ("IQL", "PPO")]}, "never play while they train"),
     ],
 )
 def test_refusals(spec, problem):
     with pytest.raises(slm_lab.SpecError, match=problem):
         session_of(spec)
+
+
+def test_other_action_bounds_are_refused_links_are_followed_and_a_resumed_run_needs_no_dataset(tmp_path, no_report):
+    record(tmp_path / "real", "ContinuousCounter", episodes=20)
+    (tmp_path / "mix").mkdir()
+    (tmp_path / "mix" / "link").symlink_to(tmp_path / "real")
+    with pytest.raises(slm_lab.SpecError, match=r"actions Box\(-1.0, 1.0.* but .* Box\(-inf, inf"):
+        session_of(offline("BehaviorCloning", "Bandit", tmp_path / "mix", actions="unbounded"))
+    session_of(offline("IQL", "ContinuousCounter", tmp_path / "mix", 5), tmp_path / "run").run()
+    (tmp_path / "mix" / "link").unlink()
+    trial = slm_lab.Trial.resume(tmp_path / "run", {"env.max_frame": 9})
+    assert (trial.run()["sessions"][0]["updates"], len(algorithm_of(trial.session).memory)) == (9, 60)
+
+
+def test_masks_of_several_branches_are_stored(tmp_path):
+    session = session_of(offline("BehaviorCloning", "DictMask", record(tmp_path, "DictMask", episodes=11)))
+    session.begin()
+    assert algorithm_of(session).memory.read(np.arange(33))["mask"].tolist() == [[True, False, False, True]] * 33
 
 
 def test_a_dataset_needs_no_live_environment_and_must_fit_its_memory(tmp_path):
@@ -159,6 +178,13 @@ def test_a_real_recording_pairs_each_observation_with_its_own_action(tmp_path):
         10,
         pytest.approx(0.99),
     )
+    # GridWorld's records hold the action that led to them. Paired with their own, some would be forbidden.
+    grid = blocks("BehaviorCloning") | {
+        "env": {"kind": "dataset", "name": str(DEMOS / "ExpertGrid.demo"), "max_frame": 1}
+    }
+    (session := session_of(grid)).begin()
+    steps = algorithm_of(session).memory.read(np.arange(39))
+    assert np.take_along_axis(steps["mask"], steps["action"], 1).all() and not steps["mask"].all()
     (tmp_path / "cut.demo").write_bytes((DEMOS / "ExpertBasic.demo").read_bytes()[:4000])
     with pytest.raises(slm_lab.SpecError, match="no whole Unity recording"):
         find_recordings([str(tmp_path)])

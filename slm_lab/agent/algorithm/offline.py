@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from slm_lab.agent.algorithm.learner import LearnerSettings
 from slm_lab.agent.algorithm.off_policy import OffPolicy
+from slm_lab.spec.errors import SpecError
 
 
 class OfflineSettings(LearnerSettings):
@@ -17,10 +18,14 @@ class Offline(OffPolicy):
     Settings: ClassVar[Any] = OfflineSettings
     offline = True
 
+    @classmethod
+    def check_settings(cls, agent: Any) -> None:
+        super().check_settings(agent)
+        if agent.memory.name == "PrioritizedReplay" or getattr(agent.memory, "use_cer", False):
+            raise SpecError(f"{agent.algorithm.name} must see all of its data evenly. Use a plain Replay.", "memory")
+
     def ready(self) -> bool:
         return True
 
     def learn(self) -> None:
-        results = self.optimize(self.sample())
-        if "error" in results:
-            self.memory.take_errors(results["error"])
+        self.optimize(self.sample())

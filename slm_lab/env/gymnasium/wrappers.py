@@ -9,10 +9,11 @@ import numpy as np
 from slm_lab.spec.errors import RunError, SpecError
 
 
-class KeepEntries(gymnasium.ObservationWrapper):
+class KeepEntries(gymnasium.ObservationWrapper, gymnasium.utils.RecordConstructorArgs):
     """Shows only some entries of a vector observation, which makes a task of memory out of an ordinary one."""
 
     def __init__(self, env: gymnasium.Env, indices: Sequence[int]) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, indices=indices)
         super().__init__(env)
         space, self._indices = env.observation_space, np.array(indices)
         if not isinstance(space, gymnasium.spaces.Box):

@@ -24,7 +24,15 @@ def _paths(name: str) -> list[Path]:
     root = given if given.exists() else by_id
     if root.is_file():
         return [root]
-    paths = [*(found.parents[1] for found in root.glob("**/data/metadata.json")), *root.glob("**/*.demo")]
+    paths, seen = [], set[Path]()
+    for folder, inner, files in os.walk(root, followlinks=True):
+        here = Path(folder)
+        if here.resolve() in seen:  # a link has led back
+            inner.clear()
+            continue
+        seen.add(here.resolve())
+        paths += [here] if (here / "data" / "metadata.json").is_file() else []
+        paths += [here / file for file in files if file.lower().endswith(".demo")]
     if not paths:
         raise SpecError(f"there is no Minari dataset or .demo file {'in' if given.exists() else 'at'} {given}")
     return sorted(paths)

@@ -9,7 +9,7 @@ import numpy as np
 from slm_lab.env.recorded.recording import Recording, Steps
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import MASK, StateCodec
-from slm_lab.spec.errors import SpecError
+from slm_lab.spec.errors import RunError, SpecError
 
 
 def import_minari() -> Any:
@@ -37,11 +37,13 @@ class MinariRecording(Recording):
         for episode in self._dataset.iterate_episodes():
             count = len(episode.rewards)
             encoded = np.zeros((count + 1, *states.shape), states.dtype)
-            states.write(encoded, slice(None), episode.observations)
-            masks = (episode.infos or {}).get(MASK)
+            infos, place = episode.infos or {}, f"episode {episode.id} of {self.path}"
+            try:
+                states.write(encoded, slice(None), episode.observations)
+                masks = np.array(infos[MASK], bool).reshape(count + 1, -1) if MASK in infos else None
+            except (ValueError, TypeError):
+                raise RunError(f"{place} has {count} steps, so it needs {count + 1} observations and masks") from None
             if masks is not None:
-                masks = np.array(masks, bool).reshape(count + 1, -1)
                 masks[-1] |= not masks[-1].any()  # nothing need be legal at the end
-            yield Steps(
-                encoded, masks, actions.encode_batch(episode.actions), episode.rewards, bool(episode.terminations[-1])
-            )
+            chosen = actions.encode_batch(episode.actions)
+            yield Steps(encoded, masks, chosen, episode.rewards, bool(episode.terminations[-1]), infos.get("lives"))

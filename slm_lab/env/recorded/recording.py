@@ -8,6 +8,7 @@ import numpy as np
 
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.group import Group
+from slm_lab.space.leaves import outlines
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError
 
@@ -20,6 +21,7 @@ class Steps(NamedTuple):
     actions: np.ndarray
     rewards: np.ndarray
     terminated: bool
+    lives: np.ndarray | None = None  # an Atari game's, at each state
 
 
 class Recording:
@@ -34,16 +36,7 @@ class Recording:
         raise NotImplementedError
 
     def require_spaces(self, group: Group) -> None:
-        own = StateCodec(self.observation_space), ActionCodec(self.action_space)
-        shapes = [
-            (
-                [(part.path, part.shape, bool(part.highest)) for part in states.parts],
-                actions.branches,
-                actions.continuous,
-            )
-            for states, actions in (own, (group.states, group.actions))
-        ]
-        if shapes[0] != shapes[1] or not np.array_equal(own[1].first, group.actions.first):
+        if outlines(self.observation_space, self.action_space) != outlines(group.states.space, group.actions.space):
             raise SpecError(
                 f"{self.path} has the observations {self.observation_space} and the actions {self.action_space}, "
                 f"but {group.env_name} has {group.states.space} and {group.actions.space}"

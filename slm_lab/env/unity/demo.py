@@ -22,7 +22,7 @@ _PARAMETERS_START = 33  # the metadata is rewritten in place as a recording grow
 
 
 def read_demo(path: Path) -> tuple[Any, list[Any]]:
-    """The behaviour's parameters, and each step's record: what the agent saw and earned, and what it then did."""
+    """The behaviour's parameters, and each step's record: what the agent saw and earned, and an action."""
     file = io.BytesIO(path.read_bytes())
     try:
         about = parse_length_prefixed(DemonstrationMetaProto, file)
@@ -48,13 +48,16 @@ class DemoRecording(Recording):
             episodes[-1].append(record)
             episodes += [[]] if record.agent_info.done else []
         self._episodes = [own for own in episodes if len(own) > 1]  # a last record has no outcome, and so is no step
+        # A record holds the action that led to it. Files converted from an older format hold the one that follows
+        # instead, and so end with none.
+        self._acting = slice(1, None) if _action(records[-1].action_info) else slice(-1)
         self.steps, self.masked = sum(len(own) - 1 for own in self._episodes), bool(self._behaviour.extras)
 
     def episodes(self, states: StateCodec, actions: ActionCodec) -> Iterator[Steps]:
         for records in self._episodes:
             agents = [record.agent_info for record in records]
             percepts, last = self._behaviour.read(agents), agents[-1]
-            chosen = np.array([_action(record.action_info) for record in records[:-1]], actions.dtype)
+            chosen = np.array([_action(record.action_info) for record in records[self._acting]], actions.dtype)
             rewards = np.array([agent.reward + agent.group_reward for agent in agents[1:]])
             yield Steps(
                 percepts["state"], percepts.get("mask"), chosen, rewards, last.done and not last.max_step_reached
