@@ -48,8 +48,6 @@ class Compiler:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self.building = False
-        self.only_updates = False  # leave acting eager
-        self.on_build: Callable[[str], None] | None = None  # told of a step that is not in the cache
         self.seconds = 0.0
         self.compiled_steps: set[str] = set()
         # Once it has freed a block this large, glibc keeps a step's scratch memory instead of unmapping it every time.
@@ -57,8 +55,6 @@ class Compiler:
 
     def load(self, name: str, digest: str, function: Callable[..., object], inputs: Sequence[Tensor]) -> Any:
         """A runner for `function`, whose fingerprint is `digest`. It is built if the cache lacks it."""
-        if self.only_updates and ".act" in name:
-            return None
         path = cache_folder() / f"{_cache_key(digest)}.pt2"
         path.parent.mkdir(parents=True, exist_ok=True)
         self.building = True
@@ -71,8 +67,6 @@ class Compiler:
                     runner = None
                 if runner is None:
                     log.info("Compiling %s. This takes about 10 s, once.", name)
-                    if self.on_build:
-                        self.on_build(name)
                     started = time.perf_counter()
                     build.build_package(function, inputs, path)
                     log.debug("Compiled %s in %.1f s", name, time.perf_counter() - started)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from slm_lab.experiment.journal import Journal
-from slm_lab.experiment.scout import scouting
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.signals import deferred_interrupts
 from slm_lab.rollout.evaluation import score_bodies
@@ -70,7 +69,7 @@ class Training:
         session = self.session
         session.has_run = True
         with ExitStack() as stack:
-            for context in (closing(self.checkpoints), closing(self.journal), session.computing(), scouting(session)):
+            for context in (closing(self.checkpoints), closing(self.journal), session.computing()):
                 stack.enter_context(context)
             stack.enter_context(seeded_globals(derive_seed(session.seed, "run")))
             stack.enter_context(deferred_interrupts(self.request_stop))

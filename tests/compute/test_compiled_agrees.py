@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from slm_lab.experiment.scout import scouting
 from slm_lab.spec.settings import with_defaults
-from slm_lab.workers.process import usable_cores
-from tests.support import LEARNERS, OFFLINE, advance, algorithm_of, blocks, play, record, session_of
+from tests.support import LEARNERS, OFFLINE, algorithm_of, blocks, play, record
 
 CONV = {"conv_hid_layers": [[4, 4, 4, 0, 1]], "fc_hid_layers": [8]}
 RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2, "cell_type": "LSTM"}
@@ -47,16 +45,3 @@ def test_compiled_and_eager_agree(name, caplog, tmp_path):
     assert max(np.abs(eager.weights()[key] - start.weights()[key]).max() for key in eager.weights()) > 1e-3
     for key, expected in eager.weights().items():
         np.testing.assert_allclose(compiled.weights()[key], expected, atol=1e-5, rtol=1e-5, err_msg=key)
-
-
-@pytest.mark.skipif(usable_cores() < 2, reason="needs a spare core")
-def test_a_scout_leaves_in_the_cache_the_very_update_that_the_session_needs(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("SLM_LAB_CACHE", str(tmp_path))
-    caplog.set_level("INFO")
-    session = session_of(blocks("SARSA", "CartPole-v1", 8, num_envs=4, meta={"compile": True, "workers": 2}))
-    with scouting(session):
-        session.begin()
-        advance(session, 8)
-    assert session.compiler.compiled_steps == {"SARSA.act", "SARSA.update"}
-    assert len(list(tmp_path.glob("*/*.pt2"))) == 2
-    assert ("Compiling SARSA.act" in caplog.text, "Compiling SARSA.update" in caplog.text) == (True, False)
