@@ -3,6 +3,7 @@
 python benchmarks/bodies.py [--part ticks|agents] [--eager]
 
 All play CartPole with one copy each, and learn with PPO on two 64×64 nets. Learning is included, compiling is not.
+Each has its default number of threads, which is 1 but for many bodies with their own weights.
 """
 
 import argparse
@@ -21,7 +22,7 @@ PPO = {"algorithm": {"name": "PPO", "time_horizon": HORIZON, "minibatch_size": H
 def start(agents: list[dict[str, Any]], bodies: int, compiled: bool) -> slm_lab.Session:
     """A session that has been through one rollout, so that its steps are built."""
     env = {"name": "CartPole-v1", "max_frame": 10**9}
-    meta = {"seed": 0, "compile": compiled, "threads": 1, "workers": 1}
+    meta = {"seed": 0, "compile": compiled, "workers": 1}
     session = slm_lab.Session(slm_lab.Spec.parse({"agent": agents, "env": env, "body": {"num": bodies}, "meta": meta}))
     session.loop.reset(0)
     seconds_a_tick(session, 2 * HORIZON)

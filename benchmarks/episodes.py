@@ -6,6 +6,7 @@ python benchmarks/episodes.py [offline] [demos] [provider] [--demos FOLDER]
 import argparse
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from itertools import islice
@@ -123,7 +124,7 @@ def frames_a_second(batches: Any, cores: int) -> float:
     """After a start in which every worker and buffer has been used."""
     for _ in islice(batches, 3 * cores):
         pass
-    started, count = time.perf_counter(), 5 * cores
+    started, count = time.perf_counter(), 3 * cores
     for _ in islice(batches, count):
         pass
     return count * BATCH / (time.perf_counter() - started)
@@ -137,7 +138,8 @@ def provider_row() -> dict[str, str]:
             speeds["Provider"].append(frames_a_second(provider, cores))
         for title, work in (("Bare emulators", emulate), ("Pool", play)):
             with multiprocessing.get_context("spawn").Pool(cores) as pool:
-                speeds[title].append(frames_a_second(pool.imap(work, range(10 * cores)), cores))
+                speeds[title].append(frames_a_second(pool.imap(work, range(6 * cores)), cores))
+        print(speeds, file=sys.stderr)
     own, bare, pooled = map(statistics.median, speeds.values())
     cells = {
         "Bare emulators": f"{bare:,.0f} (**{own / bare:.0%}**)",

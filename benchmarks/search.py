@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=20)
     # RL Zoo's own budget for CartPole, in whole rollouts.
     parser.add_argument("--trial-frames", type=int, default=102_400)
-    parser.add_argument("--seed-frames", type=int, default=2_048_000)
+    parser.add_argument("--seed-frames", type=int, default=1_024_000)
     arguments = parser.parse_args()
     parts = set(arguments.parts or ("seeds", "search"))
     if unknown := parts - {"seeds", "search"}:

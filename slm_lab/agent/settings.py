@@ -114,10 +114,10 @@ class AgentSettings(Settings):
     def centralized(self) -> bool:
         return getattr(self.algorithm, "centralized_critic", False)
 
-    def is_heavy(self, net: NetSettings | None) -> bool:
-        """Whether an update of this net is bound by matrix products."""
+    def is_heavy(self, net: NetSettings | None, bodies: int = 1) -> bool:
+        """Whether an update of this net, for this many bodies at once, is bound by matrix products."""
         batch = getattr(self.algorithm, "minibatch_size", None) or getattr(self.memory, "batch_size", 64)
-        return net is not None and net.multiplications() * batch >= _HEAVY
+        return net is not None and net.multiplications() * batch * bodies >= _HEAVY
 
     @property
     def episodic(self) -> bool:

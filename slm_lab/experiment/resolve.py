@@ -31,7 +31,8 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         with under("agent", a):
             agents.append(agent.resolved(learner_rows(spec, own), list(tasks.values())))
     spec = spec.replace(agent=agents)
-    heavy = any(agent.is_heavy(net) for agent in agents for net in (agent.net, agent.critic_net))
+    batched = [(agents[group.a], 1 if agents[group.a].share_weights else len(group.slots)) for group in groups]
+    heavy = any(agent.is_heavy(net, bodies) for agent, bodies in batched for net in (agent.net, agent.critic_net))
     meta = meta.replace(
         log_frequency=meta.log_frequency or math.ceil(max_frame / LOG_POINTS),
         eval_frequency=_eval_frequency(spec, max_frame),
@@ -84,7 +85,8 @@ def _eval_frequency(spec: Spec, max_frame: int) -> int | None:
 
 
 def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
-    wanted = repays_compiling(spec, groups) if spec.meta.compile == "auto" else spec.meta.compile
+    sharing = max(spec.meta.max_session / 2, 1)  # seeds share one build, and two at least tend to run at once
+    wanted = repays_compiling(spec, groups, sharing) if spec.meta.compile == "auto" else spec.meta.compile
     if wanted and not has_cpp_compiler():
         log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is several times faster.")
         return False

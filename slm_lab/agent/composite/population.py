@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # The most bodies in one update, and the fewest that make it pay. Compiled code gains nothing from more, as their
 # activations fall out of the processor's cache.
-_COMPILED, _EAGER = (8, 5), (64, 6)
+_COMPILED, _EAGER = (16, 9), (64, 6)
 
 
 @dataclass
