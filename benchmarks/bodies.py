@@ -43,7 +43,7 @@ def tick_rows(compiled: bool) -> list[dict[str, str]]:
         row = {"Bodies": f"{bodies:,}"}
         for title, shared in (("Shared", True), ("Own weights", False)):
             session = start([PPO | {"share_weights": shared}], bodies, compiled)
-            ticks = HORIZON * max(2, 200 // bodies)
+            ticks = HORIZON * max(1, 10 // bodies)
             cost = 1e6 * statistics.median(seconds_a_tick(session, ticks) for _ in range(3))
             row |= {f"{title}: µs a tick": f"{cost:,.0f}", f"{title}: µs a body": f"{cost / bodies:.1f}"}
         rows.append(row)

@@ -1,6 +1,6 @@
 """What default checkpoints cost DQN on Pong, with a full replay of a million frames.
 
-python benchmarks/checkpoints.py [--size 1000000] [--seconds 200]
+python benchmarks/checkpoints.py [--size 1000000] [--seconds 95]
 
 It needs about 9 GB of memory and of disk. The replay is filled by repeating real transitions, which takes seconds and
 not half an hour. Training then runs as usual, and the second checkpoint onwards is timed.
@@ -35,7 +35,7 @@ def fill(session: slm_lab.Session, size: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", type=int, default=1_000_000)
-    parser.add_argument("--seconds", type=float, default=200)
+    parser.add_argument("--seconds", type=float, default=95)
     arguments = parser.parse_args()
     agent = {"algorithm": {"name": "DQN"}, "memory": {"max_size": arguments.size, "batch_size": 32}}
     env = {"name": "ALE/Pong-v5", "num_envs": 4, "max_frame": 10**7}
@@ -52,11 +52,11 @@ def main() -> None:
             costs.append(time.perf_counter() - started)
 
         def timed_write(*given: object) -> None:
-            started = time.perf_counter()
+            started, used = time.perf_counter(), time.thread_time()
             write(*given)  # type: ignore[arg-type]
-            writes.append(time.perf_counter() - started)
+            writes.append((time.perf_counter() - started, time.thread_time() - used))
 
-        steps, writes = training.steps(), list[float]()
+        steps, writes = training.steps(), list[tuple[float, float]]()
         next(steps)
         fill(session, arguments.size)
         save()
@@ -70,14 +70,14 @@ def main() -> None:
         fps = (session.clocks[0].frame - frame) / (time.monotonic() - started)
         steps.close()
         size = sum(path.stat().st_size for path in Path(folder).rglob("*.safetensors"))
-    stall, background = np.mean(costs), np.mean(writes)
+    stall, (background, processor) = np.mean(costs), np.mean(writes, axis=0)
     row = {
         "Replay": f"{len(session.algorithms[0].memory or ()):,} frames",
         "On disk": f"{size / 1e9:.1f} GB",
         "Frames/s": f"{fps:,.0f}",
         "Training waits": f"{stall:.2f} s",
-        "Writing beside it": f"{background:.2f} s",
-        "Both, of 90 s": f"**{(stall + background) / 90:.1%}**",
+        "Writing beside it": f"{background:.2f} s, {processor:.2f} s of it on a core",
+        "Waiting and core time, of 90 s": f"**{(stall + processor) / 90:.1%}**",
     }
     print_table([row])
 

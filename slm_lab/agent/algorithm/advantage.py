@@ -78,10 +78,8 @@ class AdvantageLearner(OnPolicy):
     def estimate(self, rollout: Columns, lam: float | None, steps: int | None = None) -> Columns:
         """Each transition's `advantage`, by GAE or else over `steps`, and its `value` and `value_target`."""
         moments, gamma = self.target_moments, self.settings.gamma
-        output = self.infer(self.critic, self.percepts(rollout))
-        value, next_value = (
-            own * moments.std + moments.mean for own in (output, self.after_cuts(output, self.critic, rollout))
-        )
+        output, following_output = self.now_and_after(self.critic, rollout)
+        value, next_value = (own * moments.std + moments.mean for own in (output, following_output))
         sequence = rollout["reward"], value, next_value, rollout["terminated"], rollout["cut"], gamma
         if lam is None and steps:
             advantage = n_step_advantage(*sequence, steps)

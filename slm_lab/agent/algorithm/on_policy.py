@@ -76,15 +76,17 @@ class OnPolicy(Learner):
         restart = {"restart": np.roll(rollout["cut"], 1)} if self.carriers else {}
         return self.percepts(rollout) | {"action": rollout["action"]} | restart | columns
 
-    def after_cuts(
-        self, value: np.ndarray, estimate: Callable[[Batch], Tensor], rollout: Columns, **extra: np.ndarray
-    ) -> np.ndarray:
-        """The value of each next state. It is the next row's, but at a cut, where `estimate` gives it."""
-        cut, next_value = rollout["cut"], np.roll(value, -1)
-        next_value[cut] = self.infer(
-            estimate, {name: column[cut] for name, column in following(rollout).items()} | extra
-        )
-        return next_value
+    def now_and_after(self, estimate: Callable[[Batch], Tensor], rollout: Columns, **extra: np.ndarray) -> np.ndarray:
+        """Estimates [2, N] for each state and its next state. That is the next row's state, but at a cut.
+
+        Each of `extra` is a column for all the states, and then for the next states at cuts.
+        """
+        cut = rollout["cut"]
+        both = {name: np.concatenate([rollout[name], after[cut]]) for name, after in following(rollout).items()}
+        found = self.infer(estimate, both | extra)
+        estimates = np.stack([found[: len(cut)], np.append(found[1 : len(cut)], found[:1])])
+        estimates[1, cut] = found[len(cut) :]
+        return estimates
 
     def minibatches(self, columns: Columns, size: int) -> Iterator[Columns]:
         """One pass in random order, a sequence at a time. The last minibatch is filled up from the first."""

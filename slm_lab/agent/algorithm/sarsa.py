@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from slm_lab.agent.algorithm.learner import LearnerSettings
+from slm_lab.agent.algorithm.learner import LearnerSettings, following
 from slm_lab.agent.algorithm.on_policy import OnPolicy
 from slm_lab.agent.context import Context
 from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
@@ -52,14 +52,15 @@ class SARSA(OnPolicy):
     def value_taken(self, batch: Batch) -> Tensor:
         return self.q(batch).gather(1, batch["action"]).squeeze(1)
 
-    def value_drawn(self, batch: Batch) -> Tensor:
-        return self.value_taken(batch | {"action": self.act(batch, batch["noise"])["action"][:, None]})
+    def action_for(self, batch: Batch) -> Tensor:
+        return self.act(batch, batch["noise"])["action"][:, None]
 
     def learn(self) -> None:
         settings, rollout = self.settings, self.sample()
-        value = self.infer(self.value_taken, self.percepts(rollout) | {"action": rollout["action"]})
-        noise = self.rng.random((np.count_nonzero(rollout["cut"]), self.noise_size), np.float32)
-        next_value = self.after_cuts(value, self.value_drawn, rollout, noise=noise)
+        at_cuts = {name: column[rollout["cut"]] for name, column in following(rollout).items()}
+        noise = self.rng.random((len(at_cuts["state"]), self.noise_size), np.float32)
+        actions = np.concatenate([rollout["action"], self.infer(self.action_for, at_cuts | {"noise": noise})])
+        value, next_value = self.now_and_after(self.value_taken, rollout, action=actions)
         error = generalized_advantage(
             rollout["reward"], value, next_value, rollout["terminated"], rollout["cut"], settings.gamma, settings.lam
         )
