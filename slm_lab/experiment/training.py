@@ -199,6 +199,8 @@ class Training:
             for e, played in results.items():
                 bodies = [body for body in score_bodies(e, played) if body["aeb"][0] in session.contestants]
                 self.scores[e], self.scored_at[e] = [body["eval_return"] for body in bodies], updates[e]
+                if not session.envs[e].lasting:
+                    session.evaluators[e].close()
                 if session.envs[e].disturbed:
                     self._restart(session.envs[e])
             for e, frame in frames.items():
