@@ -291,9 +291,14 @@ class Learner(Algorithm):
         }
         return super().weights() | {f"statistics.{name}": array for name, array in moments.items()}
 
-    @cached_property
+    @property
     def arrays(self) -> Columns:
         """Live views of all that its steps may read or change."""
+        return self._arrays
+
+    @cached_property
+    def _arrays(self) -> Columns:
+        """Cached under a private name, since a public attribute that appears would count as unsaved state."""
         return {name: tensor.detach().numpy() for name, tensor in state_tensors(self).items()}
 
     def report(self) -> dict[str, float]:
