@@ -100,9 +100,10 @@ def test_frames_stored_once_read_back_as_they_were_added(ticks, capacity, frames
 def test_images_stay_bytes_and_are_stored_once_and_rewards_keep_their_fraction():
     agent = {"algorithm": {"training_start_step": 990}, "net": {"hid_layers": [4]}}
     algorithm = algorithm_of(play(local(blocks("DQN", frames=1000, length=250, frame_op_len=4, agent=agent), "Camera")))
-    state = capture(algorithm.memory)["frames"]
-    assert 7.056e6 < state["frames"].filled.nbytes + sum(heads.nbytes for _, heads in state["heads"]) < 7.2e6
-    assert state["columns"]["reward"][:2].tolist() == [0, 0.5]
+    state = capture(algorithm.memory)
+    frames = state["frames"]
+    assert 7.056e6 < frames["frames"].filled.nbytes + sum(heads.nbytes for _, heads in frames["heads"]) < 7.2e6
+    assert state["columns"]["reward"].filled[:2].tolist() == [0, 0.5]
     assert algorithm.updates == 3
 
 

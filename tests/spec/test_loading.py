@@ -144,4 +144,5 @@ def test_every_shipped_spec_builds_and_its_resolved_form_is_a_fixed_point(file, 
 
     first = resolved(slm_lab.load_spec(file, name))
     assert resolved(slm_lab.Spec.model_validate(json.loads(json.dumps(first)))) == first
-    assert not caplog.text
+    # A lone session searches nothing, and says so.
+    assert set(caplog.messages) == ({"These keys have no effect here: search."} if first.get("search") else set())

@@ -108,7 +108,8 @@ def test_a_crash_on_the_command_line(stage, tmp_path):
 
 
 def test_a_missing_extra_gives_the_install_command(stage, monkeypatch):
-    monkeypatch.setattr("slm_lab.env.unity.compat.is_installed", lambda: False)
+    # Reaching it through `env` imports that module first, while the extra is still there for later tests.
+    monkeypatch.setattr("slm_lab.env.unity.env.compat.is_installed", lambda: False)
     with pytest.raises(SpecError, match=r'pip install "\.\[unity\]"'):
         session_of(spec_of(stage.env()))
 
