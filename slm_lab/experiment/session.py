@@ -32,9 +32,8 @@ from slm_lab.workers.process import usable_cores
 if TYPE_CHECKING:
     import pandas as pd
 
-Starts = dict[
-    str, dict[str, Any]
-]  # the saved agents that agents start from, by their index; and the size of any dataset
+# The saved agents that agents start from, by their index; and the size of any dataset.
+Starts = dict[str, dict[str, Any]]
 
 
 class Session:

@@ -82,10 +82,6 @@ class Checkpoints:
             pending.result()
             self.written += 1
 
-    @property
-    def busy(self) -> bool:
-        return self._pending is not None
-
     def close(self) -> None:
         self._thread.shutdown()
 
