@@ -1,0 +1,1 @@
+"""Algorithms that evolve a population, and learn from whole episodes' returns alone."""

@@ -1,0 +1,130 @@
+"""What evolutionary algorithms have in common: they offer candidates, and take their returns."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
+from slm_lab.agent.context import Context
+from slm_lab.space.actions import ActionCodec
+from slm_lab.space.group import Group
+from slm_lab.space.observations import StateCodec
+from slm_lab.space.rows import Columns
+from slm_lab.space.volume import DataSpace
+from slm_lab.spec.errors import SpecError
+from slm_lab.spec.settings import Count, Whole
+from slm_lab.storage.state import restore
+
+Genomes = Columns  # some individuals as flat arrays: all that a worker or a policy file needs to play them
+
+
+class EvolutionSettings(AlgorithmSettings):
+    episodes: Count = 1
+    """Episodes that score an individual in each environment. All of a generation get the same seeds."""
+    random_steps: Whole = 0
+    """Random actions that open each scoring episode. Their rewards count, and so do they towards `env.max_t`."""
+
+
+class Controller:
+    """Some individuals at play. Row `r` of a group is played by individual `who[r]` of `genomes`.
+
+    What a row does depends only on its individual, its seed and what it has seen in its episode. No other row may
+    change it, even in the last digit. The arrays that change during play are named in `saved`.
+    """
+
+    saved: tuple[str, ...] = ()
+
+    def __init__(
+        self, settings: Any, states: StateCodec, actions: ActionCodec, genomes: Genomes, who: np.ndarray
+    ) -> None:
+        self.settings, self.states, self.actions, self.genomes, self.who = settings, states, actions, genomes, who
+
+    def begin(self, rows: np.ndarray, seeds: np.ndarray) -> None:
+        """Start an episode in the rows with these indices, each with its seed."""
+        raise NotImplementedError
+
+    def act(self, percept: Columns, rows: np.ndarray, action: np.ndarray) -> None:
+        """Fill `action` for the rows with these indices, from the percept's "state" and any "mask"."""
+        raise NotImplementedError
+
+    def findings(self) -> Columns:
+        """What `tell` is to know of each row's episode besides its return, a row each."""
+        return {}
+
+
+class Evolution(Algorithm):
+    """It always has a generation of candidates ready. Only `tell` changes it, so scoring can stop at any point.
+
+    Each of its environments is a task. The champion acts for it everywhere but in scoring, and is its weights.
+    """
+
+    Settings = EvolutionSettings
+    Controller: ClassVar[type[Controller]]
+    champion: Genomes  # one individual. There is one from the start.
+
+    def __init__(self, settings: Any, context: Context) -> None:
+        super().__init__(settings, context)
+        self.generation = 0  # how many have been told
+
+    @classmethod
+    def check_settings(cls, agent: Any) -> None:
+        if agent.init_from and not agent.frozen:
+            problem = "a run keeps only its champion as a policy, and a population cannot start from that"
+            raise SpecError(f'{problem}. Add "frozen": true to play it, or resume that run.', "init_from")
+
+    def begin(self, states: Sequence[np.ndarray]) -> None:
+        """Before the first generation: be shown the state after a reset, for each of `context.groups`."""
+
+    def count_candidates(self) -> int:
+        """How many individuals are to be scored in this generation."""
+        raise NotImplementedError
+
+    def pack(self, start: int, stop: int) -> Genomes:
+        """The candidates from `start` to `stop`. Nothing may change the arrays afterwards."""
+        raise NotImplementedError
+
+    def tell(self, returns: np.ndarray, findings: Columns) -> None:
+        """Update the champion and `report`, and breed. `generation` is raised afterwards.
+
+        `returns` is [candidate, task, episode], and each of the controllers' `findings` starts with those axes.
+        """
+        raise NotImplementedError
+
+    @property
+    def updates(self) -> int:
+        return self.generation
+
+    def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
+        for group in state_a.groups:
+            if group.active:
+                controller, due = self._controller(group), group.rows.due.nonzero()[0]
+                if len(fresh := due[group.assembler.length[due] == 0]):
+                    controller.begin(fresh, rng.integers(2**31, size=len(fresh)))
+                controller.act(group.rows.percept, due, group.rows.action)
+
+    def weights(self) -> Columns:
+        return self.champion
+
+    def load_weights(self, weights: Columns) -> None:
+        self.champion = {name: np.array(array) for name, array in weights.items()}
+
+    def get_state(self) -> dict[str, Any]:
+        # Only a frozen agent plays in the session's own groups.
+        playing = [self._controller(group) for group in self.context.groups if self.context.agent.frozen]
+        return super().get_state() | {"champion": dict(self.champion), "playing": playing}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state({key: own for key, own in state.items() if key not in ("champion", "playing")})
+        self.load_weights(state["champion"])
+        restore(self.get_state()["playing"], state["playing"])
+
+    def _plain_attributes(self) -> dict[str, Any]:
+        return {name: own for name, own in super()._plain_attributes().items() if name != "champion"}
+
+    def _controller(self, group: Group) -> Any:
+        """A new champion is a new dict, and so gets a new controller."""
+        if group.actor is None or group.actor.genomes is not self.champion:
+            everywhere = np.zeros(len(group.rows), np.int64)
+            group.actor = self.Controller(self.settings, group.states, group.actions, self.champion, everywhere)
+        return group.actor
