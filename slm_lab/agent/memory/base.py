@@ -3,12 +3,11 @@
 from typing import Any, ClassVar
 
 import numpy as np
-import psutil
 
 from slm_lab.agent.context import Context
 from slm_lab.agent.schedules import ScheduledSettings
+from slm_lab.compute.memory import require_memory
 from slm_lab.space.rows import Columns
-from slm_lab.spec.errors import SpecError
 from slm_lab.spec.registry import Registry
 
 
@@ -53,10 +52,7 @@ def require_room(transitions: int, context: Context, *path: str, state_share: fl
     rows, peers = context.groups[0].rows, 1 if context.body is None else len(context.groups[0].slots)
     transitions = int(min(transitions * peers, context.most_transitions))
     needed = transitions * (state_share * rows.state[0].nbytes + rows.action[0].nbytes + 18)
-    if needed > (total := psutil.virtual_memory().total):
-        raise SpecError(
-            f"{transitions:,} transitions need {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:.1f} GB", *path
-        )
+    require_memory(int(needed), f"{transitions:,} transitions", *path)
 
 
 MEMORIES = Registry(
