@@ -1,0 +1,1 @@
+"""Tangled Program Graphs."""

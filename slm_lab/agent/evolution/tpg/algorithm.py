@@ -1,0 +1,145 @@
+"""Tangled Program Graphs (Kelly and Heywood 2017, doi:10.1007/978-3-319-55696-3_5)."""
+
+import json
+import logging
+from typing import Any
+
+import numpy as np
+
+from slm_lab.agent.context import Context
+from slm_lab.agent.evolution.base import Evolution, Genomes
+from slm_lab.agent.evolution.tpg.controller import GraphController
+from slm_lab.agent.evolution.tpg.graph import Graph
+from slm_lab.agent.evolution.tpg.inputs import Inputs
+from slm_lab.agent.evolution.tpg.machine import Machine
+from slm_lab.agent.evolution.tpg.selection import pick_champion, rank
+from slm_lab.agent.evolution.tpg.settings import TPGSettings
+from slm_lab.agent.evolution.tpg.statistics import describe
+from slm_lab.agent.evolution.tpg.variation import Breeder
+from slm_lab.space.group import Group
+from slm_lab.space.rows import Columns
+from slm_lab.spec.errors import SpecError, show
+
+log = logging.getLogger(__name__)
+
+# With other values of these, the same programs would play differently.
+RULES = ("registers", "keep_registers", "real_actions", "pack_rgb", "memory_writes", "memory_rows")
+
+
+class TPG(Evolution):
+    """Evolves teams of bidding programs. The winner of a team's bids either acts, or hands over to another team."""
+
+    Settings = TPGSettings
+    Controller = GraphController
+    saved = ("graph", "scores", "spread", "scorings", "rivals", "candidates", "fitness", "measures")
+
+    def __init__(self, settings: TPGSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.machine, self.rng = Machine(settings, [group.actions for group in context.groups]), context.rng("breeding")
+        self.graph = Breeder(settings, self.machine, Graph.empty(), self.rng).found()
+        teams, tasks = self.graph.teams, len(context.groups)
+        self.scores, self.spread = np.zeros((2, teams, tasks))  # each team's mean, and its squared deviations from it
+        self.scorings = np.zeros(teams, np.int64)
+        self.rivals = np.arange(teams)  # the roots and the elites
+        self.candidates = np.arange(teams)  # those of them that are not skipped
+        self.fitness = np.zeros((0, tasks))  # the scores of the latest generation's rivals
+        self.measures: dict[str, float] = {}
+        self._crown(0)
+        idle = settings.changed("selection") * (tasks == 1)
+        idle += settings.changed("initial_action_program_size", "p_action_program") * (not self.machine.outputs)
+        if idle:
+            log.warning("These keys of TPG have no effect in these environments: %s.", ", ".join(idle))
+
+    def count_candidates(self) -> int:
+        return len(self.candidates)
+
+    def pack(self, start: int, stop: int) -> Genomes:
+        return self.machine.pack(self.graph, self.candidates[start:stop])
+
+    def tell(self, returns: np.ndarray, findings: Columns) -> None:
+        settings, rivals = self.settings, self.rivals
+        self._record(returns.mean(2))
+        self.fitness = scores = self.scores[rivals]
+        ranking = rivals[rank(scores, settings.selection, self.rng)]
+        evidence = scores, self.spread[rivals], self.scorings[rivals]
+        champion = rivals[pick_champion(*evidence, settings.scorings, settings.selection)]
+        self._crown(champion)
+        self._measure(champion)
+
+        best = np.append(champion, rivals[scores.argmax(0)])
+        elites = best if settings.elites else best[:0]
+        kept = self._survivors(ranking, elites)
+        place = np.cumsum(kept) - 1  # of each survivor, once the others are gone
+        leaders = [place[team] for team in dict.fromkeys([*best.tolist(), *ranking.tolist()]) if kept[team]]
+        breeder = Breeder(settings, self.machine, self.graph.only(kept), self.rng)
+        self.graph = breeder.breed(place[rivals[kept[rivals]]], self.generation)
+
+        self.scores, self.spread, self.scorings = (
+            np.concatenate([own[kept], np.zeros((self.graph.teams - kept.sum(), *own.shape[1:]), own.dtype)])
+            for own in (self.scores, self.spread, self.scorings)
+        )
+        self.rivals = np.union1d(self.graph.is_root().nonzero()[0], place[elites])
+        due = self.scorings < settings.scorings
+        due[np.array(leaders, np.int64)[np.isin(leaders, self.rivals)][: settings.rescore_best]] = True
+        self.candidates = self.rivals[due[self.rivals]]
+
+    def report(self) -> dict[str, float]:
+        return _summary(self.fitness.mean(1)) | self.measures
+
+    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
+        """Each task's rows get the fitness on that task."""
+        return [_summary(self.fitness[:, self.context.groups.index(group)]) | self.measures for group in groups]
+
+    def load_weights(self, weights: Columns) -> None:
+        if "rules" not in weights:
+            raise SpecError("the saved weights do not fit: they are not those of TPG")
+        theirs, own = json.loads(weights["rules"].tobytes()), self._rules()
+        for key in RULES:
+            if theirs[key] != own[key]:
+                raise SpecError(f"the saved champion evolved with algorithm.{key} = {show(theirs[key])}. Set that.")
+        for group, task in zip(self.context.groups, own["tasks"], strict=True):
+            if task not in theirs["tasks"]:
+                evolved = f"it evolved for {show(theirs['tasks'])}"
+                raise SpecError(f"the saved champion does not fit {group.env_name}, with {task}: {evolved}")
+        super().load_weights(weights)
+
+    def _record(self, scores: np.ndarray) -> None:
+        """Welford's update, under which equal scores stay exactly equal."""
+        teams = self.candidates
+        self.scorings[teams] += 1
+        surprise = scores - self.scores[teams]
+        self.scores[teams] += surprise / self.scorings[teams, None]
+        self.spread[teams] += surprise * (scores - self.scores[teams])
+
+    def _survivors(self, ranking: np.ndarray, elites: np.ndarray) -> np.ndarray:
+        """Whether each team stays. Only roots go, so no pointer is left dangling."""
+        roots = ranking[self.graph.is_root()[ranking]]
+        count = min(max(int(self.settings.gap * len(roots)), 1), len(ranking) - 1)
+        kept = np.ones(self.graph.teams, bool)
+        kept[roots[~np.isin(roots, elites)][::-1][:count]] = False
+        return kept
+
+    def _crown(self, team: int) -> None:
+        rules = np.frombuffer(json.dumps(self._rules()).encode(), np.uint8).copy()
+        self.champion = self.machine.pack(self.graph, np.array([team])) | {"rules": rules}
+
+    def _rules(self) -> dict[str, Any]:
+        """What a champion needs to find again, wherever it is loaded."""
+        tasks = [
+            f"{Inputs(group.states, self.settings.pack_rgb).count} inputs, choices {list(group.actions.branches)} "
+            f"and {group.actions.continuous} continuous actions"
+            for group in self.context.groups
+        ]
+        return {key: getattr(self.settings, key) for key in RULES} | {"tasks": tasks}
+
+    def _measure(self, champion: int) -> None:
+        graph = self.graph
+        own = {"fitness": float(self.scores[champion].mean())}
+        own |= describe(graph.below(np.array([champion]))[0], self.machine)
+        self.measures = {"teams": graph.teams, "roots": int(graph.is_root().sum()), "learners": graph.learners}
+        self.measures |= {f"champion_{name}": value for name, value in own.items()}
+
+
+def _summary(fitness: np.ndarray) -> dict[str, float]:
+    names = ("min", "mean", "max", "std") if len(fitness) else ()
+    return {f"fitness_{name}": float(getattr(fitness, name)()) for name in names}
