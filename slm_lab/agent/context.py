@@ -36,6 +36,11 @@ class Context:
     label: tuple[int, ...] = ()  # tells it from the agent's other learners
     recorded: int = 0  # transitions that its memory is to be filled with
 
+    @classmethod
+    def empty(cls) -> "Context":
+        """For an algorithm that only acts, and is no agent of the spec."""
+        return cls(None, None, [], {}, [], 0, Compiler(False))
+
     @property
     def states(self) -> StateCodec:
         return self.groups[0].states

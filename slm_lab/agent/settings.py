@@ -111,6 +111,14 @@ class AgentSettings(Settings):
         return ALGORITHMS.find(self.algorithm.name).offline and not self.frozen
 
     @property
+    def evolves(self) -> bool:
+        return ALGORITHMS.find(self.algorithm.name).evolves and not self.frozen
+
+    @property
+    def learns(self) -> bool:
+        return not self.frozen and self.algorithm.name != "Random"
+
+    @property
     def centralized(self) -> bool:
         return getattr(self.algorithm, "centralized_critic", False)
 

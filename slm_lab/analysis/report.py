@@ -12,7 +12,7 @@ import pandas as pd
 from slm_lab.analysis.page import Block, Plot
 from slm_lab.analysis.plots import render
 from slm_lab.analysis.run import Run
-from slm_lab.analysis.sections import comparison, learning, provenance, scores, search, training
+from slm_lab.analysis.sections import comparison, evolution, learning, provenance, scores, search, training
 from slm_lab.analysis.tables import curves_table, metrics_table
 from slm_lab.storage.files import write_atomically
 
@@ -37,6 +37,7 @@ def write_report(run: Path, others: Sequence[Path] = (), out: Path | None = None
         "Search": lambda: search.search(own),
         "Parameters": lambda: search.parameters(own),
         "Learning": lambda: learning.learning(own),
+        "Evolution": lambda: evolution.evolution(own),
         "Metrics": lambda: scores.metrics(own, metrics),
         "Bodies": lambda: learning.bodies(own),
         "Losses and schedules": lambda: training.training(own),

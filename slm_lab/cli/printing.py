@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from slm_lab.experiment.progress import MAX_BODIES
 from slm_lab.experiment.resolve import learner_rows
@@ -20,7 +20,7 @@ def inspect(session: Session) -> dict[str, Any]:
             "agent": spec.agent[group.a].name,
             "env": group.env_name,
             "copies": group.copies,
-            "stepping": session.envs[group.e].stepping,
+            "stepping": "a generation at a time" if session.evolving else session.envs[group.e].stepping,
             "observation_space": " ".join(str(group.states.space).split()),
             "action_space": " ".join(str(group.actions.space).split()),
         }
@@ -30,6 +30,7 @@ def inspect(session: Session) -> dict[str, Any]:
         {
             "name": settings.name,
             "parameters": agent.algorithm.count_parameters(),
+            "candidates": cast(Any, agent.algorithm).count_candidates() if settings.evolves else None,
             "share_weights": settings.share_weights,
             "frozen": settings.frozen,
             "updates_per_frame": None
@@ -82,6 +83,8 @@ def _built(found: dict[str, Any]) -> list[str]:
         updates = f"{rate:.4g} updates per frame" if rate else "no fixed number of updates per frame"
         owners = "" if agent["share_weights"] else " over all its bodies"
         size = f"{agent['parameters']:,} parameters{owners}"
+        if agent["candidates"]:
+            size, updates = f"{agent['candidates']:,} candidates in the first generation", "an update a generation"
         lines.append(f"Agent {a}: {agent['name']}, {size}, {'frozen' if agent['frozen'] else updates}")
     if search := found.get("search"):
         lines.append(f"Search: {search['trials']:,} trials over {', '.join(search['parameters'])}")

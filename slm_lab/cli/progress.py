@@ -89,15 +89,15 @@ class Display(logging.Handler):
 
     def _print_lines(self, title: str, progress: Progress) -> None:
         for body in progress.bodies:
-            _, frame, total = progress.envs[body.aeb[1]]
+            _, spent, total, unit = progress.envs[body.aeb[1]]
             figures = "".join(f", {name} {cell}" for name, cell in _cells(body).items() if cell)
-            self._console.print(f"{title}, body {_name(body)}: frame {frame:,} of {total:,}{figures}")
+            self._console.print(f"{title}, body {_name(body)}: {unit} {spent:,} of {total:,}{figures}")
 
 
 def _panel(title: str, progress: Progress) -> list[RenderableType]:
     bars = Table.grid(padding=(0, 2))
-    for name, frame, total in progress.envs:
-        bars.add_row(Text(name), ProgressBar(total, frame, width=30), f"{frame:,} of {total:,} frames")
+    for name, spent, total, unit in progress.envs:
+        bars.add_row(Text(name), ProgressBar(total, spent, width=30), f"{spent:,} of {total:,} {unit}s")
     table = Table("body", box=None, header_style="dim", pad_edge=False)
     for name in FIGURES:
         table.add_column(name, justify="right", min_width=8)

@@ -1,10 +1,12 @@
 """What every kind of environment has in common."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from slm_lab.space.aeb_space import AEBSpace, StepSpace
 from slm_lab.space.clock import Clock
@@ -24,10 +26,12 @@ class EnvSettings(Settings):
     """A registry id, `module:id` to import a module first, or `module:Class` or `module:factory`."""
     kind: str = "gymnasium"
     """gymnasium, pettingzoo, unity, or for offline learning with no live environment, dataset."""
-    max_frame: Count
-    """The budget, in steps of single copies, summed over all copies."""
+    max_frame: Count | None = None
+    """The budget, in steps of single copies, summed over all copies. It is required, unless `max_generation` is set."""
+    max_generation: Count | None = None
+    """For evolution, the budget in generations. The run ends with the generation that spends any of its budgets."""
     num_envs: Count = 1
-    """Copies of the environment for each body."""
+    """Copies of the environment for each body. For evolution, any but 1 is how many episodes make a chunk."""
     max_t: Count | None = None
     """Steps after which an episode is truncated, in place of the environment's own limit."""
     clock_speed: Count = 1
@@ -74,6 +78,16 @@ class EnvSettings(Settings):
                 raise SpecError(f"{show(key)} cannot head a column: a spreadsheet would not read it as text", index)
         return keys
 
+    @model_validator(mode="after")
+    def _has_budget(self) -> Self:
+        if not (self.max_frame or self.max_generation):
+            raise SpecError("this key is required", "max_frame")
+        return self
+
+    @property
+    def frame_budget(self) -> int:
+        return self.max_frame or sys.maxsize
+
     @property
     def frames(self) -> int:
         return self.frame_op_len or (4 if self.frame_op else 1)
@@ -100,6 +114,7 @@ class Purpose:
     dev: bool = False  # someone is watching
     centralized: frozenset[int] = frozenset()  # the agents that are to be shown its global state
     trainer: "Env | None" = None  # for an evaluation during training, the instance that trains
+    scoring: bool = False  # an evaluation of a generation's candidates: see `Env.deal`
 
 
 class Env:
@@ -114,11 +129,12 @@ class Env:
     lasting: ClassVar[bool] = True  # whether an instance serves every evaluation, or each builds and closes its own
     open_seats = False  # whether seats may appear that it does not have yet
     disturbed = False  # set by an evaluation that has borrowed it, so that its open episodes are lost
+    at_once = 1  # how many episodes of a generation it best plays side by side. With 1, it cannot play more.
     stepping: str  # how the copies are stepped, in words
 
     def __init__(self, settings: Any, e: int, seating: Seating, purpose: Purpose) -> None:
         self.settings, self.e, self.seating, self.purpose = settings, e, seating, purpose
-        self.clock = Clock(settings.max_frame, settings.clock_speed, copies=purpose.copies)
+        self.clock = Clock(settings.frame_budget, settings.clock_speed, copies=purpose.copies)
         self.groups: list[Group] = []
         self._aeb_space: AEBSpace | None = None
 
@@ -137,6 +153,12 @@ class Env:
     def space_reset(self, seed: int) -> DataSpace:
         """Start an episode in every row, and return the states."""
         raise NotImplementedError
+
+    def deal(self, seeds: Sequence[int]) -> None:
+        """In scoring, before a reset: the first rows are to play one episode each, from these seeds. The others rest.
+
+        An environment that plays one episode at a time can go by the seed of the reset.
+        """
 
     def space_step(self, action_e: DataSpace) -> StepSpace:
         """Apply the actions of the due rows, advance the clock, and reset the rows whose episode is over."""

@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import replace
 
 from slm_lab.experiment.baggage import Baggage
+from slm_lab.experiment.evolving import evolver
 from slm_lab.experiment.record import Record
 from slm_lab.experiment.runner import Job, RemoteRunner, Runner, Update
 from slm_lab.experiment.signals import deferred_interrupts
 from slm_lab.experiment.spec import Spec
-from slm_lab.spec.errors import SpecError
 from slm_lab.storage.mirror import Mirror, apply_changes
-from slm_lab.workers.executor import Executor, InProcess, Processes
+from slm_lab.workers.executor import Executor, InProcess, Processes, ray_cluster
 from slm_lab.workers.process import WorkerLostError, usable_cores
 
 log = logging.getLogger(__name__)
@@ -26,12 +26,9 @@ def make_executor(spec: Spec, sessions: int, isolated: bool = False) -> Executor
     """For a resolved spec. `isolated` keeps even one session at a time out of this process, which it might crash."""
     meta, threads = spec.meta, spec.meta.threads or 1
     most = 1 if any(env.exclusive for env in spec.env) else min(sessions, meta.workers or sessions)
-    if meta.executor == "ray":
-        try:
-            from slm_lab.workers.cluster import Cluster
-        except ImportError:
-            raise SpecError('Ray needs an extra: pip install ".[ray]"', "meta", "executor") from None
-        return Cluster(RemoteRunner, most, threads, meta.ray_address)
+    # A lone session that evolves stays here, and has its individuals scored on the cluster.
+    if meta.executor == "ray" and (sessions > 1 or isolated or evolver(spec) is None):
+        return ray_cluster(RemoteRunner, most, threads, meta.ray_address)
     size = min(most, max(usable_cores() // threads, 1))
     return Processes(RemoteRunner, size) if size > 1 or isolated else InProcess(Runner)
 

@@ -27,10 +27,13 @@ class MetaSettings(Settings):
     leader_sessions: Annotated[Count, Field(le=10_000)] | None = None
     """How many fresh seeds each leader gets. By default `max_session`, and 5 at least."""
     log_frequency: Count | None = None
-    """Frames between rows of `train_df`. By default there are 100 rows."""
+    """Frames between rows of `train_df`. By default there are 100 rows, or one for each generation."""
     eval_frequency: Annotated[Count | Literal["auto"] | None, either("a count of frames, or null")] = "auto"
     """Frames between evaluations. By default there are 10, and with null only the last. If it is set without
     `eval_episodes`, it is thinned to at most 20 evaluations."""
+    eval_generations: Count | None = None
+    """For evolution, generations between evaluations, in place of `eval_frequency`. Where the budget is
+    `max_generation`, there are 10 evaluations by default."""
     eval_episodes: Count = 10
     """Episodes for each body in an evaluation."""
     final_eval_episodes: Count | None = None
@@ -59,10 +62,11 @@ class MetaSettings(Settings):
 
     @model_validator(mode="after")
     def _can_stop(self) -> Self:
-        if self.stop_return is not None and self.eval_frequency is None:
-            raise SpecError("needs evaluations along the way, but eval_frequency is null", "stop_return")
-        if self.pruner and self.eval_frequency is None:
-            raise SpecError("needs evaluations along the way, but eval_frequency is null", "pruner")
+        if self.eval_generations and isinstance(self.eval_frequency, int):
+            raise SpecError("is given beside eval_frequency. Keep one.", "eval_generations")
+        for key in ("stop_return", "pruner") if self.eval_frequency is None and not self.eval_generations else ():
+            if getattr(self, key) is not None:
+                raise SpecError("needs evaluations along the way, but eval_frequency is null", key)
         if self.tensorboard:
             from slm_lab.analysis.tensorboard import import_tensorboard
 

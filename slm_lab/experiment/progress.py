@@ -21,13 +21,18 @@ class BodyProgress(NamedTuple):
 
 
 class Progress(NamedTuple):
-    envs: list[tuple[str, int, int]]  # each one's name, frame and budget
+    envs: list[tuple[str, int, int, str]]  # each one's name, how much of its budget is spent, the budget and its unit
     bodies: list[BodyProgress]  # the first few
     more_bodies: int
 
 
 def progress_of(session: Session) -> Progress:
-    envs = [(env.settings.name, env.clock.frame, env.clock.max_frame) for env in session.envs]
+    envs = [
+        (env.settings.name, session.loop.ticks, env.settings.max_generation, "generation")
+        if env.settings.max_generation
+        else (env.settings.name, env.clock.frame, env.clock.max_frame, "frame")
+        for env in session.envs
+    ]
     bodies = [
         BodyProgress(body.aeb, body.seat, {title: body.latest(*source) for title, source in FIGURES.items()})
         for body in session.aeb_space.bodies[:MAX_BODIES]

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from slm_lab.agent.context import task_of
 from slm_lab.compute.hardware import has_cpp_compiler
+from slm_lab.experiment.evolving import evolver, idle_env_keys
 from slm_lab.experiment.spec import Spec
 from slm_lab.space.group import Group
 from slm_lab.spec.errors import under
@@ -23,7 +24,8 @@ EAGER_TICK, EAGER_UPDATE, BUILD = 60e-6, 600e-6, 20.0
 
 def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     """A spec with nothing left to decide, so that it gives the same run wherever it is run again."""
-    meta, max_frame = spec.meta, max(env.max_frame for env in spec.env)
+    meta, max_frame = spec.meta, max(env.frame_budget for env in spec.env)
+    evolving = evolver(spec) is not None
     agents = []
     for a, agent in enumerate(spec.agent):
         own = [group for group in groups if group.a == a]
@@ -33,13 +35,17 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     spec = spec.replace(agent=agents)
     batched = [(agents[group.a], 1 if agents[group.a].share_weights else len(group.slots)) for group in groups]
     heavy = any(agent.is_heavy(net, bodies) for agent, bodies in batched for net in (agent.net, agent.critic_net))
+    generations = meta.eval_generations
+    if (budgets := [env.max_generation for env in spec.env if env.max_generation]) and meta.eval_frequency == "auto":
+        generations = generations or math.ceil(min(budgets) / EVALUATIONS)
     meta = meta.replace(
-        log_frequency=meta.log_frequency or math.ceil(max_frame / LOG_POINTS),
-        eval_frequency=_eval_frequency(spec, max_frame),
+        log_frequency=meta.log_frequency or (1 if evolving else math.ceil(max_frame / LOG_POINTS)),
+        eval_frequency=None if generations else _eval_frequency(spec, max_frame),
+        eval_generations=generations,
         eval_episodes=meta.eval_episodes,
         eval_max_t=meta.eval_max_t or max(env.step_limit() or EVAL_MAX_T for env in spec.env),
         threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores()),
-        compile=_compiles(spec, groups),
+        compile=not evolving and _compiles(spec, groups),
     )
     return spec.replace(meta=meta)
 
@@ -56,6 +62,7 @@ def announce(spec: Spec) -> None:
     """Say which of a resolved spec's keys will not do what they seem to."""
     idle = [
         *spec.idle_keys,
+        *idle_env_keys(spec),
         *([("search",)] if spec.search else []),
         *(("agent", a, key) for a, agent in enumerate(spec.agent) for key in agent.idle_keys()),
     ]
@@ -76,6 +83,8 @@ def _eval_frequency(spec: Spec, max_frame: int) -> int | None:
     if isinstance(frequency, str):
         return math.ceil(max_frame / EVALUATIONS)
     if frequency is None or "eval_episodes" in spec.meta.model_fields_set or max_frame <= frequency * MOST_EVALUATIONS:
+        return frequency
+    if not all(env.max_frame for env in spec.env):  # there is no telling how many there will be
         return frequency
     thinned = frequency * math.ceil(max_frame / (frequency * MOST_EVALUATIONS))
     log.warning(

@@ -19,7 +19,7 @@ from slm_lab.storage.table import read_rows
 
 log = logging.getLogger(__name__)
 
-_FREE_ENV_KEYS = ("max_frame", "timeout", "clock_speed")
+_FREE_ENV_KEYS = ("max_frame", "max_generation", "timeout", "clock_speed")
 _FREE_MEMORY_KEYS = ("batch_size", "use_cer", "beta_spec", "epsilon")
 _FIXED_ALGORITHM_KEYS = (
     "name",
@@ -43,6 +43,10 @@ def inherit(spec: Spec, earlier: Spec) -> Spec:
     unset = [
         key for key in _INHERITED if key not in spec.meta.model_fields_set or (key, spec.meta.seed) == ("seed", None)
     ]
+    if "eval_generations" in spec.meta.model_fields_set:
+        unset = [key for key in unset if key != "eval_frequency"]
+    elif "eval_frequency" in unset:
+        unset.append("eval_generations")
     meta = spec.meta.replace(**{key: getattr(earlier.meta, key) for key in unset})
     return spec.replace(meta=meta.replace(eval_episodes=meta.eval_episodes) if "eval_frequency" in unset else meta)
 
@@ -67,12 +71,17 @@ def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
     """Refuse by name what cannot change, and say whether anything did. Until it is `resolved`, nets are left alone."""
     changes = list(_differences(earlier.to_json(listed=True), spec.to_json(listed=True), ()))
     fixed = [
-        own for own in changes if not _is_free(*own) and (resolved or own[0][2:3] not in (("net",), ("critic_net",)))
+        own
+        for own in changes
+        if not _is_free(*own, earlier) and (resolved or own[0][2:3] not in (("net",), ("critic_net",)))
     ]
     _refuse(spec, fixed, "Start a new run for that. It can take this one's weights, with agent.init_from.")
     for path, before, after in changes if resolved else ():
         log.info("%s changes from %s to %s.", spec.spell(path), show(before), show(after))
-    budgets, period = [max(env.max_frame for env in own.env) for own in (earlier, spec)], earlier.meta.eval_frequency
+    budgets, period = (
+        [max(env.max_frame or 0 for env in own.env) for own in (earlier, spec)],
+        earlier.meta.eval_frequency,
+    )
     if resolved and isinstance(period, int) and period == spec.meta.eval_frequency and budgets[1] > 10 * budgets[0]:
         advice = "For fewer, set meta.eval_frequency and meta.log_frequency too"
         log.warning("The run keeps its frequencies, so it now has %d evaluations. %s.", budgets[1] // period, advice)
@@ -119,7 +128,9 @@ def check_checkpoint(folder: Path, session: Session, fall_back: bool) -> None:
                 f"{saved.get(path)}, and has {shape}. Has the code of a net or an environment changed?"
             )
     for e, (clock, env) in enumerate(zip(state["session"]["clocks"], spec.env, strict=True)):
-        if env.max_frame < min(clock["frame"], clock["budget"]):
+        if env.max_generation and env.max_generation < (told := state["session"]["loop"]["ticks"]):
+            raise SpecError(f"{folder} is at generation {told:,} already", spec.spell(("env", e, "max_generation")))
+        if env.frame_budget < min(clock["frame"], clock["budget"]):
             raise SpecError(f"{folder} is at frame {clock['frame']:,} already", spec.spell(("env", e, "max_frame")))
 
 
@@ -144,7 +155,7 @@ def _differences(before: Any, after: Any, path: tuple[Key, ...]) -> Iterator[tup
         yield path, before, after
 
 
-def _is_free(path: tuple[Key, ...], before: Any, after: Any) -> bool:
+def _is_free(path: tuple[Key, ...], before: Any, after: Any, earlier: Spec) -> bool:
     match path:
         case ("meta", "max_session"):
             return bool(after > before)
@@ -154,8 +165,8 @@ def _is_free(path: tuple[Key, ...], before: Any, after: Any) -> bool:
             return True
         case ("env", _, key, *_):
             return key in _FREE_ENV_KEYS
-        case ("agent", _, "algorithm", key, *_):
-            return key not in _FIXED_ALGORITHM_KEYS
+        case ("agent", int(a), "algorithm", key, *_):  # a population and its scores are shaped by every key
+            return key not in _FIXED_ALGORITHM_KEYS and not earlier.agent[a].evolves
         case ("agent", _, "memory", key, *_):
             return key in _FREE_MEMORY_KEYS
         case ("agent", _, "net" | "critic_net", "optim_spec", key):

@@ -14,6 +14,7 @@ from slm_lab.env.base import ENV_KINDS, Env, Purpose
 from slm_lab.env.recorded.env import DatasetEnv, Standstill
 from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
+from slm_lab.experiment.evolving import check_evolution, evolver, generations
 from slm_lab.experiment.journal import Stopwatch
 from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec
@@ -63,6 +64,8 @@ class Session:
             on_failure.callback(self.close)
             changes: dict[str, Any] = {"compile": False, "max_session": 1, "executor": "local"} if dev else {}
             spec = with_seed(spec.replace(meta=spec.meta.replace(**changes)))
+            check_evolution(spec)
+            self.evolving = evolver(spec) is not None
             self.seed = session_seed(spec, index)
             self._processes = processes or spec.meta.workers or usable_cores()
             with seeded_globals(derive_seed(self.seed, "build")):
@@ -75,9 +78,13 @@ class Session:
             with self.computing():
                 self.agents = [self._build_agent(a) for a in range(len(spec.agent))]
             self.algorithms = [agent.algorithm for agent in self.agents]
-            learning = {a for a, own in enumerate(spec.agent) if not own.frozen and own.algorithm.name != "Random"}
+            learning = {a for a, own in enumerate(spec.agent) if own.learns}
             self.contestants = learning or set(range(len(spec.agent)))  # the agents by which the session is judged
             self.loop = Loop(self.aeb_space, self.agents, self.envs)
+            if self.evolving:
+                with seeded_globals(derive_seed(self.seed, "build")):
+                    evaluator = generations(self, self._processes, on_ray=processes is None)
+                self.loop = self._resources.enter_context(closing(evaluator))
             self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
             on_failure.pop_all()
         if processes is None:  # and not again for each session that a trial hands out
@@ -153,7 +160,8 @@ class Session:
         for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
             seed, shown = derive_seed(self.seed, "build", e), "human" if self.dev and has_display() else None
             centralized = frozenset(a for a in seating.counts if spec.agent[a].centralized)
-            purpose = Purpose(settings.num_envs, seed, False, self._processes, shown, self.dev, centralized)
+            copies, shown = (1, None) if self.evolving else (settings.num_envs, shown)
+            purpose = Purpose(copies, seed, False, self._processes, shown, self.dev, centralized)
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, seating, purpose)
             self.envs.append(self._resources.enter_context(closing(env)))
@@ -161,7 +169,7 @@ class Session:
             if not all(offline) and (any(offline) or isinstance(env, Standstill)):
                 problem = "BehaviorCloning and IQL never play while they train, and other agents must"
                 raise SpecError(f"{problem}. Give those a live environment of their own.", "env", e)
-            if all(offline) and not isinstance(env, Standstill):
+            if (all(offline) or self.evolving) and not isinstance(env, Standstill):
                 self.envs[-1] = Standstill.of(env)
         self.clocks = [env.clock for env in self.envs]
         self.aeb_space = AEBSpace([group for env in self.envs for group in env.groups])

@@ -46,16 +46,21 @@ class Training:
         self.journal = Journal(folder, session.aeb_space, session.algorithms, session.watch, session.meta.tensorboard)
         self.globals = GlobalGenerators()
         meta, envs = session.meta, len(session.envs)
-        periods = meta.log_frequency, meta.eval_frequency, _EPISODE_FLUSH_FRAMES, meta.checkpoint_frequency
+        periods = (
+            meta.log_frequency,
+            meta.eval_generations or meta.eval_frequency,
+            _EPISODE_FLUSH_FRAMES,
+            meta.checkpoint_frequency,
+        )
         self._periods = dict(
             zip(("log", "eval", "flush", "save"), (own or sys.maxsize for own in periods), strict=True)
         )
-        self.handled = {duty: [0] * envs for duty in self._periods}  # the frame at which each was last done
+        self.handled = {duty: [0] * envs for duty in self._periods}  # the time at which each was last done
         self.evaluated_at = [-1] * envs  # the tick
         self.scores: list[list[float]] = [[] for _ in range(envs)]  # the latest, of each body that counts
         self.scored_at = [-1] * envs  # the updates of its agents
         self._best = -np.inf
-        self.evaluations = self.evaluated_frame = 0  # since it started or resumed; the frame of the latest
+        self.evaluations = self.evaluated_frame = 0  # since it started or resumed; the latest one's frame or generation
         self._saved_at, self._saved_tick = time.monotonic(), -1
         self._pausing = self._stopping = self._evaluating = False
 
@@ -128,13 +133,15 @@ class Training:
         clocks, tick = session.clocks, session.loop.tick
         while True:
             self._catch_up()
-            running = [e for e, clock in enumerate(clocks) if not clock.spent]
+            running = self._running()
             if not running or self._reached_goal():
                 break
             yield
             stops = [
                 (clocks[e], min(clocks[e].max_frame, *(self._next(duty, e) for duty in self._periods))) for e in running
             ]
+            if session.evolving:  # a tick is long, and may end a generation
+                stops = [(clocks[0], 0)]
             arrived, self._pausing = False, self._stopping
             while not (arrived or self._pausing):
                 tick()
@@ -142,7 +149,7 @@ class Training:
                     arrived |= clock.frame >= stop
             self.checkpoints.wait(block=False)
             timed = not session.meta.checkpoint_frequency and time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
-            if self._take_due("save") or timed or self._stopping or all(clock.spent for clock in clocks):
+            if self._take_due("save") or timed or self._stopping or not self._running():
                 self._save()
             if self._stopping:
                 self.checkpoints.wait()
@@ -161,23 +168,32 @@ class Training:
     def _next(self, duty: str, e: int) -> int:
         return (self.handled[duty][e] // self._periods[duty] + 1) * self._periods[duty]
 
+    def _running(self) -> list[int]:
+        return [env.e for env in self.session.envs if not self.session.loop.spent(env.e)]
+
+    def _now(self, duty: str, e: int) -> int:
+        """A frame, or for evaluations that go by generations, one of those."""
+        session = self.session
+        return session.loop.ticks if duty == "eval" and session.meta.eval_generations else session.clocks[e].frame
+
     def _due(self, duty: str) -> list[int]:
-        return [e for e, clock in enumerate(self.session.clocks) if clock.frame >= self._next(duty, e)]
+        return [env.e for env in self.session.envs if self._now(duty, env.e) >= self._next(duty, env.e)]
 
     def _take_due(self, duty: str) -> list[int]:
         due = self._due(duty)
         for e in due:
-            self.handled[duty][e] = self.session.clocks[e].frame
+            self.handled[duty][e] = self._now(duty, e)
         return due
 
     def _catch_up(self) -> None:
         """Write the log points and run the evaluations that are due. Pauses and checkpoints leave no mark on them."""
-        clocks, period = self.session.clocks, self._periods["eval"]
+        clocks, running = self.session.clocks, self._running()
         if self._take_due("flush"):
             self.journal.write_episodes()
-        self.journal.write_train(self._take_due("log") + [e for e, clock in enumerate(clocks) if clock.spent])
+        self.journal.write_train(self._take_due("log") + [e for e in range(len(clocks)) if e not in running])
         # The multiple itself is recorded, and not the tick's overshoot, so that seeds line up.
-        self._evaluate({e: clocks[e].frame // period * period for e in self._due("eval") if not clocks[e].spent})
+        period = self.session.meta.eval_frequency or 1
+        self._evaluate({e: clocks[e].frame // period * period for e in self._due("eval") if e in running})
 
     def _evaluate(self, frames: dict[int, int], episodes: int | None = None) -> None:
         """Evaluate these environments, and keep the policy if it is the best so far.
@@ -199,14 +215,15 @@ class Training:
             for e, played in results.items():
                 bodies = [body for body in score_bodies(e, played) if body["aeb"][0] in session.contestants]
                 self.scores[e], self.scored_at[e] = [body["eval_return"] for body in bodies], updates[e]
-                if not session.envs[e].lasting:
+                if not session.evaluators[e].lasting:
                     session.evaluators[e].close()
                 if session.envs[e].disturbed:
                     self._restart(session.envs[e])
             for e, frame in frames.items():
                 self.journal.write_eval(e, frame, results[e])
-                self.evaluated_at[e], self.handled["eval"][e] = session.loop.ticks, session.clocks[e].frame
-            self.evaluations, self.evaluated_frame = self.evaluations + 1, max(frames.values())
+                self.evaluated_at[e], self.handled["eval"][e] = session.loop.ticks, self._now("eval", e)
+            self.evaluations += 1
+            self.evaluated_frame = session.loop.ticks if session.meta.eval_generations else max(frames.values())
             self._keep_if_best()
 
     def _keep_if_best(self) -> None:

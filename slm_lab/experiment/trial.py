@@ -106,7 +106,8 @@ class Trial:
             if record.entry(0, index).get("status") != "finished"
         ]
         if not jobs:
-            log.info("The run is finished. To train on, give it a larger env.max_frame.")
+            budget = "max_generation" if self.spec.env[0].max_generation else "max_frame"
+            log.info("The run is finished. To train on, give it a larger env.%s.", budget)
         elif not jobs[0].index:
             jobs[0].session = self.session
         return jobs

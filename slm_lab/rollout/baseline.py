@@ -6,7 +6,6 @@ import numpy as np
 
 from slm_lab.agent.algorithm.random import Random
 from slm_lab.agent.context import Context
-from slm_lab.compute.compiler import Compiler
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.space.rows import Columns, join
@@ -18,7 +17,7 @@ _ROUND, _EPISODES, _STEPS = 10, 100, 10_000
 
 def random_returns(env: Env, purpose: Purpose, max_t: int) -> list[tuple[int, int, int, int, float]]:
     """A row for each body, with every seat played at random: 100 episodes, or fewer if they take 10,000 steps."""
-    player = Random(None, Context(None, None, [], {}, [], 0, Compiler(False)))
+    player = Random(None, Context.empty())
     players = dict.fromkeys(env.seating.counts, player)
     # Without seats, one body stands for all.
     has_seats = ENV_KINDS.find(env.settings.kind).has_seats

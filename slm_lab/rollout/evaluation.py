@@ -44,6 +44,7 @@ class Evaluator:
         self._algorithms, self._place = algorithms, (settings, e, seating)
         self.episodes, self.max_t = episodes, max_t
         self._kind = ENV_KINDS.find(settings.kind)
+        self.lasting = self._kind.lasting
         bodies = 1 if self._kind.has_seats else sum(seating.bodies().values())
         at_once = 1 if purpose.render_mode else max(self._kind.most_evaluation_copies // bodies, 1)
         copies = math.ceil(episodes / math.ceil(episodes / at_once))
@@ -55,10 +56,9 @@ class Evaluator:
         """The episodes, each with the `a` and `b` of the body that played it."""
         count, copies, blocks = count or self.episodes, self._purpose.copies, []
         try:
-            with seeded_globals(self._purpose.seed):
-                self.loop = self.loop or self._build()
+            loop = self._open()
             for first in range(0, count, copies):
-                for group, episodes in self._play(self.loop, derive_seed(seed, first // copies), on_tick):
+                for group, episodes in self._play(loop, derive_seed(seed, first // copies), on_tick):
                     body, copy = np.divmod(episodes["row"], group.copies)
                     episodes |= {"a": np.full(len(body), group.a), "b": np.array(group.slots)[body]}
                     blocks.append({name: column[first + copy < count] for name, column in episodes.items()})
@@ -71,6 +71,12 @@ class Evaluator:
         for env in self.loop.envs if self.loop else ():
             env.close()
         self.loop = None
+
+    def _open(self) -> Loop:
+        if not self.loop:
+            with seeded_globals(self._purpose.seed):
+                self.loop = self._build()
+        return self.loop
 
     def _build(self) -> Loop:
         env = self._kind(*self._place, self._purpose)

@@ -46,6 +46,10 @@ class Loop:
         for group in env.groups:
             group.after_reset()
 
+    def spent(self, e: int) -> bool:
+        """Whether an environment is done for good."""
+        return self.envs[e].clock.spent
+
     def tick(self) -> None:
         stepping = self._actions
         if len(stepping) > 1:
@@ -75,7 +79,7 @@ class Loop:
     def _take_turn(self, env: Env) -> bool:
         """Spread an environment's steps evenly over the ticks."""
         speed = env.clock.speed
-        active = not env.clock.spent and (self.ticks + 1) * speed % self._top_speed < speed
+        active = not self.spent(env.e) and (self.ticks + 1) * speed % self._top_speed < speed
         for group in env.groups:
             group.active, group.transitions = active, None
         return active

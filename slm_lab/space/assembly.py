@@ -121,3 +121,15 @@ class Assembler:
         following = {f"next_{name}": column for name, column in rows.percept.items()}
         outcome = {"reward": rows.reward, "terminated": rows.terminated, "truncated": rows.truncated}
         self._whole = self.held | following | outcome | {"row": self._row}
+
+
+class Tally(Assembler):
+    """Counts episodes and makes no transitions, so that no state is ever copied."""
+
+    def open(self) -> None:
+        self.length += self.rows.due
+
+    def close(self, frame: int) -> None:
+        self.total_reward += self.rows.reward
+        if len(ended := (self.rows.terminated | self.rows.truncated).nonzero()[0]):
+            self.end_episodes(ended, frame)

@@ -53,6 +53,7 @@ class Algorithm(nn.Module):
     defaults: ClassVar[dict[str, Any]] = {}  # of the agent's `memory`, `net` and `critic_net`, and of a "ConvNet"
     has_critic = False  # whether it reads `critic_net`
     offline = False  # whether it learns from `memory.dataset` alone
+    evolves = False  # whether it learns a generation at a time
     dense_bfloat16 = False  # whether it is known to learn as well with wide dense layers in bfloat16
     unread_net_keys: tuple[str, ...] = ()
     saved: tuple[str, ...] = ()

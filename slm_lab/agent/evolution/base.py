@@ -1,6 +1,6 @@
 """What evolutionary algorithms have in common: they offer candidates, and take their returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +17,12 @@ from slm_lab.spec.settings import Count, Whole
 from slm_lab.storage.state import restore
 
 Genomes = Columns  # some individuals as flat arrays: all that a worker or a policy file needs to play them
+FITNESS: dict[str, Callable[..., Any]] = {
+    "fitness_min": np.min,
+    "fitness_mean": np.mean,
+    "fitness_max": np.max,
+    "fitness_std": np.std,
+}
 
 
 class EvolutionSettings(AlgorithmSettings):
@@ -52,6 +58,13 @@ class Controller:
         """What `tell` is to know of each row's episode besides its return, a row each."""
         return {}
 
+    def play(self, group: Group, seeds: Callable[[Group, np.ndarray], np.ndarray]) -> None:
+        """Act for the due rows. `seeds` gives those of the rows that start an episode."""
+        due = group.rows.due.nonzero()[0]
+        if len(fresh := due[group.assembler.length[due] == 0]):
+            self.begin(fresh, seeds(group, fresh))
+        self.act(group.rows.percept, due, group.rows.action)
+
 
 class Evolution(Algorithm):
     """It always has a generation of candidates ready. Only `tell` changes it, so scoring can stop at any point.
@@ -60,12 +73,14 @@ class Evolution(Algorithm):
     """
 
     Settings = EvolutionSettings
+    evolves = True
     Controller: ClassVar[type[Controller]]
     champion: Genomes  # one individual. There is one from the start.
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
         self.generation = 0  # how many have been told
+        self._fitness = np.full((len(context.envs), len(FITNESS)), np.nan)  # of the latest candidates, in each task
 
     @classmethod
     def check_settings(cls, agent: Any) -> None:
@@ -91,6 +106,21 @@ class Evolution(Algorithm):
         """
         raise NotImplementedError
 
+    def take_generation(self, returns: np.ndarray, findings: Columns) -> None:
+        self._fitness = np.stack([statistic(returns.mean(2), axis=0) for statistic in FITNESS.values()], axis=1)
+        self.tell(returns, findings)
+        self.generation, self.champion = self.generation + 1, dict(self.champion)
+
+    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
+        """What the algorithm's own `report` says of fitness takes the place of these figures."""
+        if self.context.agent.frozen:
+            return [{}] * len(groups)
+        fitness = [dict(zip(FITNESS, self._fitness[group.e].tolist(), strict=True)) for group in groups]
+        return [
+            {"generation": self.generation} | own | told
+            for own, told in zip(fitness, super().reports(groups), strict=True)
+        ]
+
     @property
     def updates(self) -> int:
         return self.generation
@@ -98,10 +128,7 @@ class Evolution(Algorithm):
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:
             if group.active:
-                controller, due = self._controller(group), group.rows.due.nonzero()[0]
-                if len(fresh := due[group.assembler.length[due] == 0]):
-                    controller.begin(fresh, rng.integers(2**31, size=len(fresh)))
-                controller.act(group.rows.percept, due, group.rows.action)
+                self._controller(group).play(group, lambda _, rows: rng.integers(2**31, size=len(rows)))
 
     def weights(self) -> Columns:
         return self.champion

@@ -37,7 +37,9 @@ class Side:
         """Settings that can change a return, though they leave the environment what it is."""
         env = self.run.block("env", self.pair[1])
         limit = self.run.trial_spec.get("meta", {}).get("eval_max_t")
-        return {f"env.{key}": env.get(key) for key in ("max_frame", "max_t", "wrappers")} | {"meta.eval_max_t": limit}
+        return {f"env.{key}": env.get(key) for key in ("max_frame", "max_generation", "max_t", "wrappers")} | {
+            "meta.eval_max_t": limit
+        }
 
 
 def comparison(run: Run, others: Sequence[Run]) -> Iterator[Block]:

@@ -13,11 +13,12 @@ from slm_lab.analysis.run import BODY, Run, select
 
 KEYS = ("trial", "session", "seed", "confirmation", *BODY, "frame")
 LEFT_OUT = ("epi", "wall_t", "fps", "opt_step", "length", "total_reward", "total_reward_ma")
+SHOWN_ELSEWHERE = ("generation", "fitness_min", "fitness_mean", "fitness_max")
 
 
 def training(run: Run) -> Iterator[Block]:
     rows = run.headline_training
-    counts = {name: rows[name].nunique() for name in rows.columns if name not in (*KEYS, *LEFT_OUT)}
+    counts = {name: rows[name].nunique() for name in rows.columns if name not in (*KEYS, *LEFT_OUT, *SHOWN_ELSEWHERE)}
     varying = sorted((name for name, count in counts.items() if count > 1), key=lambda name: "loss" not in name)
     if varying:
         lines = {run.label(*pair): select(rows, *pair) for pair in run.pairs[: len(COLORS)]}

@@ -43,6 +43,8 @@ class Blueprint:
 class Copies:
     """Steps the copies in rows `start` to `stop`. A copy is reset on the tick that ends its episode."""
 
+    dealt: list[int] | None = None  # if given, only the first copies play, each from its seed here
+
     def __init__(self, plan: Blueprint, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> None:
         self.plan, self.rows, self._start = plan, rows[start:stop], start
         self.envs = []
@@ -57,10 +59,11 @@ class Copies:
     def reset(self, seed: int) -> None:
         self._seed = seed
         self._tape.rewind()
-        self._playing = list(enumerate(self.envs))
+        self._playing = list(enumerate(self.envs[: len(self.dealt or self.envs)]))
         self.rows.flags[:] = ORDINARY
+        self.rows.due[len(self._playing) :] = self.rows.reward[len(self._playing) :] = False
         self.rows.info[:] = np.nan
-        for row in range(len(self.envs)):
+        for row, _ in self._playing:
             try:
                 self._begin(row, anchor=0)
             except Exception as error:
@@ -142,7 +145,7 @@ class Copies:
         if anchor is None:
             return env.reset()
         self._tape.anchors[row] = anchor
-        return seeded_reset(env, derive_seed(self._seed, self._start + row, anchor))
+        return seeded_reset(env, self.dealt[row] if self.dealt else derive_seed(self._seed, self._start + row, anchor))
 
     def _begin(self, row: int, anchor: int | None) -> None:
         observation, info = self._reset(row, anchor)

@@ -1,5 +1,6 @@
 """A Gymnasium environment in the AEB space: each body has its own copies."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,11 @@ import gymnasium
 from gymnasium.vector.utils import iterate
 
 from slm_lab.env.base import Purpose
+from slm_lab.env.gymnasium.atari import is_atari
 from slm_lab.env.gymnasium.copies import Blueprint, Copies
 from slm_lab.env.gymnasium.factory import Factory
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
-from slm_lab.env.gymnasium.vector import CartPoleVector, ReplayedVector, Vector, row_info
+from slm_lab.env.gymnasium.vector import CartPoleVector, DealtVector, ReplayedVector, Vector, row_info
 from slm_lab.env.info import InfoReader
 from slm_lab.env.pool import Pool, count_processes
 from slm_lab.env.stepped import SteppedEnv
@@ -23,6 +25,8 @@ from slm_lab.spec.errors import RunError, SpecError, under
 
 # Its whole state is known, and from this many copies on it is the faster way.
 _CARTPOLE_VECTOR, _CARTPOLE_COPIES = "gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv", 8
+# Episodes in a chunk of a generation: enough to hide a tick's own cost, and few enough to share among workers.
+_CARTPOLE_CHUNK, _CHUNK, _IMAGE_CHUNK, _IMAGE_BYTES = 512, 32, 4, 2**14
 
 
 class GymnasiumEnv(SteppedEnv):
@@ -34,7 +38,7 @@ class GymnasiumEnv(SteppedEnv):
             raise SpecError("a centralised critic needs the state() of a PettingZoo environment. Use PPO.", "kind")
         self.clock.copies = count = sum(seating.bodies().values()) * purpose.copies
         self._check_count(count)
-        factory = Factory(settings)
+        factory = Factory(settings, purpose.scoring)
         self._stepper = (self._as_vector if self._suits_vector(factory, count) else self._as_copies)(factory, count)
         start, spaces = 0, (self._plan.states, self._plan.actions)
         for a, bodies in seating.bodies().items():
@@ -45,6 +49,17 @@ class GymnasiumEnv(SteppedEnv):
                 )
             )
             start += len(rows)
+        self.at_once = self._chunk(factory)
+
+    def deal(self, seeds: Sequence[int]) -> None:
+        self._stepper.dealt = list(seeds)
+
+    def _chunk(self, factory: Factory) -> int:
+        if is_atari(factory.source):
+            return _IMAGE_CHUNK
+        if self._suits_vector(factory, _CARTPOLE_CHUNK):  # in any other vector, an episode may depend on its row
+            return _CARTPOLE_CHUNK if factory.vector_entry == _CARTPOLE_VECTOR else 1
+        return _IMAGE_CHUNK if self._stepper.rows.state[0].nbytes >= _IMAGE_BYTES else _CHUNK
 
     def _locate(self, copy: int) -> str:
         for group in self.groups:
@@ -75,8 +90,10 @@ class GymnasiumEnv(SteppedEnv):
         first = next(iterate(env.observation_space, observations)), row_info(info, 0)
         self._draw_up(factory, count, env.single_observation_space, env.single_action_space, first)
         self.stepping = "through its vector entry point"
-        kind = CartPoleVector if factory.vector_entry == _CARTPOLE_VECTOR else ReplayedVector
-        return kind(self._plan, self._plan.allocate(), env)
+        cartpole = factory.vector_entry == _CARTPOLE_VECTOR
+        if self.purpose.scoring:
+            return DealtVector(self._plan, self._plan.allocate(), env, factory() if cartpole else None)
+        return (CartPoleVector if cartpole else ReplayedVector)(self._plan, self._plan.allocate(), env)
 
     def _as_copies(self, factory: Factory, count: int) -> Copies | Pool:
         stepping = self.settings.stepping

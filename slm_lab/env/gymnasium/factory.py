@@ -25,10 +25,11 @@ _FOR_MAKE = ("max_episode_steps", "disable_env_checker")
 class Factory:
     """Makes one copy, or a vector of them. It holds no names to look up, so it can be sent to a worker."""
 
-    def __init__(self, settings: GymnasiumSettings) -> None:
+    def __init__(self, settings: GymnasiumSettings, repeats_seeds: bool = False) -> None:
         self.name, self.kwargs, self.max_t = settings.name, settings.kwargs, settings.max_t
         self.source = find_env(settings.name)
         self.atari: dict[str, Any] | None = None  # the arguments of preprocessed Atari
+        self._consoles: dict[int, Any] | None = {} if repeats_seeds and atari.is_atari(self.source) else None
         single: Any
         self.vector_entry: Any
         if isinstance(self.source, EnvSpec):
@@ -74,6 +75,8 @@ class Factory:
             unlimited = {"max_episode_steps": -1} if self.max_t else {}
             with _blaming(self._entry, self.name, "kwargs"), self._naming_the_extra():
                 env = gymnasium.make(self.source, **({"disable_env_checker": True} | kwargs | unlimited))
+            if self._consoles is not None:
+                atari.remember_loads(env.unwrapped, self._consoles)
         else:
             env = self.source(**kwargs)
         if type(env).__module__.startswith("pettingzoo") or hasattr(env, "possible_agents"):

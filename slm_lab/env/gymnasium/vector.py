@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -105,6 +106,36 @@ class CartPoleVector(Vector):
         self.env.unwrapped.np_random.bit_generator.state = tracks[0]["rng"]
         self._resetting = int(np.count_nonzero(~tracks[0]["due"]))
         return []
+
+
+class DealtVector(Vector):
+    """The first rows play one episode each, from the seeds in `dealt`. What the others go on to do is hidden.
+
+    CartPole's rows share one generator, so they take their first states from a `single` copy.
+    """
+
+    dealt: list[int]
+
+    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv, single: gymnasium.Env | None) -> None:
+        super().__init__(plan, rows, env)
+        self._single: Any = single
+
+    def reset(self, seed: int) -> None:
+        rows, seeds = self.rows, np.resize(self.dealt, len(self.rows))
+        super().reset(seeds if self.plan.factory.atari else self.dealt[0])  # type: ignore[arg-type]
+        for own in set(self.dealt) if self._single else ():
+            rows.state[seeds == own] = self._single.reset(seed=own)[0]
+            self.env.unwrapped.state.T[seeds == own] = self._single.unwrapped.state  # type: ignore[attr-defined]
+        self._playing = np.arange(len(rows)) < len(self.dealt)
+        rows.due[:] = self._playing
+
+    def step(self) -> int:
+        rows, playing = self.rows, self._playing
+        super().step()
+        rows.reward *= playing
+        rows.flags &= playing[:, None]
+        rows.due[:] = self._playing = playing & ~(rows.terminated | rows.truncated)
+        return int(np.count_nonzero(playing))
 
 
 class ReplayedVector(Vector):

@@ -15,7 +15,7 @@ from slm_lab.spec.errors import SpecError, under
 
 
 class Standstill(Env):
-    """No row is ever due. A tick is a frame, in which an offline agent updates once."""
+    """No row is ever due. A tick is a frame, in which an offline agent updates once. Evolution never steps it."""
 
     stepping = "only in evaluations"
 
@@ -25,6 +25,7 @@ class Standstill(Env):
         env = cls(live.settings, live.e, live.seating, live.purpose)
         env.groups, env.clock, env.open_seats = live.groups, live.clock, live.open_seats
         env.clock.copies, env.clock.per_frame = 1, 0
+        env.at_once = live.at_once
         live.close()
         return env
 

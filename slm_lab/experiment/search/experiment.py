@@ -81,7 +81,8 @@ class Experiment:
             stack.enter_context(record.finishing())
             record.write()
             folder.write_spec(plan.name, plan.recorded())
-            budget = max(env.max_frame for env in plan.example.env)
+            envs, by_generation = plan.example.env, plan.example.meta.eval_generations
+            budget = max((env.max_generation if by_generation else env.max_frame) or 0 for env in envs)
             self._study = Study(record.path / "study.db", plan.name, plan.parameters, plan.meta, budget)
             self._standings = Standings(stack.enter_context(closing(self._study)), plan, record)
             stack.callback(self._standings.write)

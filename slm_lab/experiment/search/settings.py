@@ -40,7 +40,8 @@ class Pruner(Settings):
     name: Literal["median", "asha"]
     """`median` stops a trial below the median of the finished ones. `asha` keeps the best share at each rung."""
     grace_period: Whole | None = None
-    """Frames before any trial is stopped, and ASHA's first rung. By default, a fifth of the budget."""
+    """Frames before any trial is stopped, and ASHA's first rung. By default, a fifth of the budget. It counts
+    generations where evaluations do."""
     reduction_factor: Annotated[Count, Field(ge=2)] = 3
     """For `asha`: one trial in this many goes on from a rung, and the next rung is this many times further."""
     startup_trials: Whole = 5

@@ -1,0 +1,166 @@
+"""Playing some of a generation's episodes. It is the same in the session's process and in a worker."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slm_lab.agent.algorithm.base import Algorithm
+from slm_lab.agent.context import Context
+from slm_lab.agent.evolution.base import Controller, Genomes
+from slm_lab.compute.compiler import torch_settings
+from slm_lab.env.base import EnvSettings, Purpose
+from slm_lab.rollout.evaluation import Evaluator
+from slm_lab.rollout.loop import Loop
+from slm_lab.rollout.saved_agent import unpack_agent
+from slm_lab.space.actions import draw_into
+from slm_lab.space.assembly import Tally
+from slm_lab.space.group import Group
+from slm_lab.space.rows import Columns, join
+from slm_lab.space.seating import Seating
+from slm_lab.space.seeds import derive_seed, stream
+from slm_lab.space.volume import DataSpace
+
+
+class Task(NamedTuple):
+    """One environment, as scoring plays it."""
+
+    settings: EnvSettings
+    seating: Seating
+    at_once: int  # episodes in a chunk. Without seats, each is played by a body of its own.
+    max_t: int
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that stays the same from one generation to the next."""
+
+    a: int  # the agent that evolves
+    settings: Any  # of its algorithm
+    controller: type[Controller]
+    tasks: list[Task]
+    others: dict[int, dict[str, Any]]  # the packed agents that it shares a game with
+    seed: int
+    threads: int
+
+
+class Chunk(NamedTuple):
+    """Episodes that are played side by side: the i-th by individual `who[i]`, from `seeds[i]`."""
+
+    e: int
+    genomes: Genomes
+    who: np.ndarray
+    seeds: list[int]
+
+
+class Outcome(NamedTuple):
+    returns: np.ndarray  # of each of a chunk's episodes
+    findings: Columns
+    episodes: Columns  # for the logs, each with the `b` of the session's body that it counts for
+    frames: int
+
+
+class Cohort(Algorithm):
+    """Acts for the individuals of one chunk. In a game with seats, the one individual has all of its agent's."""
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules.settings, Context.empty())
+        self._kind = rules.controller
+        self.controllers: dict[Group, Controller] = {}
+
+    def take(self, chunk: Chunk, seated: bool) -> None:
+        self._chunk, self._seated, self.controllers = chunk, seated, {}
+        self._openings: dict[tuple[Group, int], np.random.Generator] = {}
+
+    def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
+        for group in state_a.groups:
+            if group not in self.controllers:
+                who = np.zeros(len(group.rows), np.int64) if self._seated else self._chunk.who
+                self.controllers[group] = self._kind(
+                    self.settings, group.states, group.actions, self._chunk.genomes, who
+                )
+            self.controllers[group].play(group, self._seeds)
+            if self.settings.random_steps:
+                self._open_randomly(group)
+
+    def _seeds(self, group: Group, rows: np.ndarray) -> np.ndarray:
+        seeds = self._chunk.seeds
+        if self._seated:
+            return np.array([derive_seed(seeds[0], "seat", group.slots[row]) for row in rows])
+        return np.array(seeds)[rows]
+
+    def _open_randomly(self, group: Group) -> None:
+        rows, mask = group.rows, group.rows.percept.get("mask")
+        opening = np.flatnonzero(rows.due & (group.assembler.length < self.settings.random_steps))
+        for row, seed in zip(opening.tolist(), self._seeds(group, opening).tolist(), strict=True):
+            if (group, row) not in self._openings:
+                self._openings[group, row] = stream(seed, "opening")
+            own = slice(row, row + 1)
+            draw_into(rows.action[own], group.actions, None if mask is None else mask[own], self._openings[group, row])
+
+
+class _Pitch(Evaluator):
+    """An evaluation in which each body plays from a seed of its own, and no transitions are kept."""
+
+    def __init__(self, rules: Rules, e: int, algorithms: dict[int, Algorithm]) -> None:
+        task, self._a = rules.tasks[e], rules.a
+        self._cohort = Cohort(rules)
+        purpose = Purpose(1, derive_seed(rules.seed, "build", e), scoring=True)
+        super().__init__(algorithms | {rules.a: self._cohort}, task.settings, e, task.seating, purpose, 1, task.max_t)
+
+    def first_states(self, seed: int) -> list[np.ndarray]:
+        loop = self._dealt([seed])
+        loop.reset(seed)
+        return [group.rows.state[0].copy() for group in loop.envs[0].groups if group.a == self._a]
+
+    def score(self, chunk: Chunk) -> Outcome:
+        loop, seated = self._dealt(chunk.seeds), self._kind.has_seats
+        self._cohort.take(chunk, seated)
+        played = self._play(loop, chunk.seeds[0], None)
+        episodes = join(
+            [own | {"b": np.array(group.slots)[own["row"]] * seated} for group, own in played if group.a == self._a]
+        )
+        returns = episodes["total_reward"]  # in the order of the rows
+        if seated:
+            returns = returns.sum(keepdims=True) / max(len(returns), 1)
+        first = next(iter(self._cohort.controllers.values()))
+        findings = {name: column[: len(returns)] for name, column in first.findings().items()}
+        outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame)
+        if not self.lasting:
+            self.close()
+        return outcome
+
+    def _dealt(self, seeds: Sequence[int]) -> Loop:
+        loop = self._open()
+        loop.envs[0].deal(seeds)
+        return loop
+
+    def _build(self) -> Loop:
+        loop = super()._build()
+        for group in loop.envs[0].groups:
+            if group.a == self._a:
+                group.assembler = Tally(group.rows)
+        return loop
+
+
+class Scorer:
+    """Keeps its environments from one chunk to the next. `prepare` readies a process that is not the session's."""
+
+    def __init__(self, rules: Rules, prepare: Callable[[], None] | None = None) -> None:
+        if prepare:
+            prepare()
+        self._threads = rules.threads
+        others = {a: unpack_agent(packed) for a, packed in rules.others.items()}
+        self.pitches = [_Pitch(rules, e, others) for e in range(len(rules.tasks))]
+
+    def greet(self) -> None:
+        """The answer shows that a worker has started."""
+
+    def score(self, chunk: Chunk) -> Outcome:
+        with torch_settings(self._threads):
+            return self.pitches[chunk.e].score(chunk)
+
+    def close(self) -> None:
+        for pitch in self.pitches:
+            pitch.close()
