@@ -80,7 +80,8 @@ class Stage:
                     with under("on_frame"):
                         self.env = EachFrame(env, import_object(change) if isinstance(change, str) else change)
                 if settings.frame_skip > 1:
-                    self.env = FrameSkip(self.env, settings.frame_skip)
+                    with under("frame_skip"):
+                        self.env = FrameSkip(self.env, settings.frame_skip, aggregate="max")
                 self._seen: Any = self.env.observation_space
                 with under("pad"):
                     self._padding = settings.pad and Padding(self._seen.shape or (), settings.pad)

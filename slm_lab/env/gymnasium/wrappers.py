@@ -1,12 +1,16 @@
 """Wrappers that the shipped specs and the extractor use."""
 
+import copy
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.errors import RunError, SpecError, show, suggest
+
+_FILLS, _AGGREGATES = ("repeat", "noop"), ("last", "first", "avg", "max", "new")
 
 
 class KeepEntries(gymnasium.ObservationWrapper, gymnasium.utils.RecordConstructorArgs):
@@ -46,20 +50,88 @@ class EachFrame(gymnasium.ObservationWrapper):
         return frame
 
 
-class FrameSkip(gymnasium.Wrapper):
-    """Repeats each action `skip` times, or until the episode ends. Rewards add up, and frames are max-pooled."""
+class FrameSkip(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    """Makes each action last `skip` steps, or until the episode ends. Rewards add up.
 
-    def __init__(self, env: gymnasium.Env, skip: int) -> None:
+    The steps after the first `repeat` the action, or play a `noop`: action 0. The observation is the `first` or `last`
+    of their frames, their `avg` or `max`, or what is `new`: the first less the episode's reset frame.
+    """
+
+    def __init__(self, env: gymnasium.Env, skip: int, fill: str = "repeat", aggregate: str = "last") -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, skip=skip, fill=fill, aggregate=aggregate)
         super().__init__(env)
-        if not isinstance(env.observation_space, gymnasium.spaces.Box):
-            raise SpecError(f"max-pooling needs a Box observation, not {env.observation_space}", "frame_skip")
-        self._skip = skip
+        if isinstance(skip, bool) or not isinstance(skip, int | np.integer) or skip < 1:
+            raise SpecError(f"should be a whole number from 1, got {show(skip)}", "skip")
+        for key, value, valid in (("fill", fill, _FILLS), ("aggregate", aggregate, _AGGREGATES)):
+            if value not in valid:
+                raise SpecError(f"unknown value {show(value)}. {suggest(str(value), valid)}", key)
+        space: Any = env.observation_space
+        if aggregate not in ("first", "last") and not isinstance(space, gymnasium.spaces.Box):
+            raise SpecError(f"aggregating frames by {aggregate} needs a Box observation, not {space}")
+        self._skip, self._aggregate = skip, aggregate
+        self._noop = _zero_action(env.action_space) if fill == "noop" else None
+        self._game = _bare_game(env)
+        if aggregate == "new" and space.dtype.kind in "ub":
+            self.observation_space = gymnasium.spaces.Box(np.zeros_like(space.low), space.high, dtype=space.dtype)
+        elif aggregate == "new":
+            dtype = np.result_type(space.dtype, np.float32).type
+            self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, space.shape, dtype)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        frame, info = self.env.reset(seed=seed, options=options)
+        if self._aggregate == "new":
+            self._start = np.array(frame, self.observation_space.dtype)
+            frame = np.zeros_like(self._start)
+        return frame, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        pooled, total = None, 0.0
-        for _ in range(self._skip):
-            frame, reward, terminated, truncated, info = self.env.step(action)
-            pooled, total = np.array(frame) if pooled is None else np.maximum(pooled, frame), total + float(reward)
+        frames, total = [], 0.0
+        for index in range(self._skip):
+            chosen = copy.copy(self._noop) if index and self._noop is not None else action
+            frame, reward, terminated, truncated, info = self._step_unseen(chosen)
+            total += float(reward)
+            if self._aggregate in ("avg", "max") or (not index and self._aggregate != "last"):
+                frames.append(self._game._get_obs() if self._game else copy.deepcopy(frame))
             if terminated or truncated:
                 break
-        return pooled, total, terminated, truncated, info
+        if self._aggregate == "last":
+            return self._game._get_obs() if self._game else frame, total, terminated, truncated, info
+        return self._combined(frames), total, terminated, truncated, info
+
+    def _step_unseen(self, action: Any) -> Any:
+        """An Atari game's step would fetch its screen, used or not, and it has no option against that."""
+        if not self._game:
+            return self.env.step(action)
+        self._game._get_obs = lambda: None
+        try:
+            return self.env.step(action)
+        finally:
+            del self._game._get_obs
+
+    def _combined(self, frames: list[Any]) -> Any:
+        if self._aggregate == "first":
+            return frames[0]
+        if self._aggregate == "max":
+            return reduce(np.maximum, frames)
+        dtype = np.dtype(self.observation_space.dtype)
+        if self._aggregate == "avg":
+            mean = np.mean(frames, axis=0, dtype=np.float64)
+            return (mean if dtype.kind == "f" else mean.round()).astype(dtype)
+        first = np.asarray(frames[0], dtype)
+        if dtype.kind == "b":
+            return first & ~self._start
+        return first - (np.minimum(first, self._start) if dtype.kind == "u" else self._start)
+
+
+def _zero_action(space: gymnasium.Space) -> Any:
+    zero = None if space.shape is None else np.zeros(space.shape, space.dtype)
+    if zero is None or not space.contains(zero):
+        raise SpecError(f'a no-op is action 0, which {space} does not have. Use "repeat".', "fill")
+    return 0 if isinstance(space, gymnasium.spaces.Discrete) else zero
+
+
+def _bare_game(env: Any) -> Any:
+    """The Atari game inside, if there is one and no wrapper around it reads its screens."""
+    while type(env) in (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.TimeLimit):
+        env = env.env
+    return env if type(env).__module__ == "ale_py.env" and hasattr(env, "_get_obs") else None

@@ -1,0 +1,1 @@
+"""Natural evolution strategies over small nets, with an optional compressor for screens."""
