@@ -11,10 +11,11 @@ from slm_lab.agent.evolution.nes.compressor import Compressor
 from slm_lab.agent.evolution.nes.controller import NetController, layer_sizes, layer_widths
 from slm_lab.agent.evolution.nes.search import Search, block_sizes
 from slm_lab.agent.evolution.nes.settings import NESSettings
+from slm_lab.compute.memory import require_memory
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError, under
 
-_LARGEST_BLOCK = 10_000  # parameters, whose covariance takes 800 MB
+_MATRIX_COPIES = 3  # at once, while a covariance grows or is saved
 
 
 class NES(Evolution):
@@ -120,8 +121,7 @@ class NES(Evolution):
         settings = self.settings
         inputs = settings.compressor.max_centroids if settings.compressor else self.context.states.width
         size = max(block_sizes(settings, layer_sizes(settings, inputs, self.context.actions)))
-        if settings.strategy != "snes" and size > _LARGEST_BLOCK:
-            problem = f"{settings.strategy} would keep a full covariance over {size:,} parameters"
+        if settings.strategy != "snes":
             fewer = "a lower max_centroids" if settings.compressor else "a compressor"
-            advice = f'Use "snes", smaller hid_layers, or {fewer}.'
-            raise SpecError(f"{problem}, and the most is {_LARGEST_BLOCK:,}. {advice}", "strategy")
+            what = f'a full covariance is too large. Use "snes", smaller hid_layers or {fewer}: {size:,} parameters'
+            require_memory(_MATRIX_COPIES * 8 * size**2, what, "strategy")

@@ -114,7 +114,7 @@ def _encode(images: np.ndarray, centroids: np.ndarray, most: int, tolerance: flo
     codes = np.zeros((len(images), len(centroids)))
     for index in range(len(images)):
         residual = images[index]
-        left = np.int64(residual.sum())
+        left = int(np.int64(residual.sum()))
         cost, measured = np.full(len(centroids), -_TAKEN), np.full(len(centroids), -1)
         for pick in range(most):
             nearest = cost.argmin()

@@ -8,7 +8,7 @@ import math
 import numpy as np
 import torch
 
-_TOLERANCE = 1e-10  # of `exp_times`, relative to each result's length
+_TOLERANCE = 1e-8  # of `exp_times`, relative to each result's length
 _MOST_LANCZOS_STEPS = 300  # enough for any matrix whose exponential is finite
 
 
@@ -117,7 +117,8 @@ class Additive(Gaussian):
 def exp_times(matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """`rows @ expm(matrix)` for a symmetric matrix, by a Lanczos process for each row: one product a step for all."""
     lengths = rows.norm(dim=1, keepdim=True)
-    basis, diagonal, beside = [rows / lengths], [], []
+    basis = [rows / lengths]
+    diagonal, beside = list[torch.Tensor](), list[torch.Tensor]()  # of each row's tridiagonal matrix
     for step in range(_MOST_LANCZOS_STEPS):
         ahead = basis[-1] @ matrix
         if step:
