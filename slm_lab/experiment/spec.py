@@ -17,15 +17,18 @@ from slm_lab.experiment.meta import MetaSettings
 from slm_lab.experiment.vocabulary import Translation
 from slm_lab.space.layout import BodySettings
 from slm_lab.space.seating import Seating
-from slm_lab.spec.errors import Key, SpecError, from_source, under
-from slm_lab.spec.files import read_spec, read_spec_file
+from slm_lab.spec.errors import Key, SpecError, from_source, show, under
+from slm_lab.spec.files import pick_spec, read_spec_file
 from slm_lab.spec.overrides import apply_overrides, fill_first_params, fill_variables
 from slm_lab.spec.settings import AS_LIST, Settings
+from slm_lab.spec.syntax import check_depth
 
 log = logging.getLogger(__name__)
 
 
 def _parse_env(block: Any) -> Any:
+    if not isinstance(block, Mapping | Settings):
+        raise SpecError(f'should be an object such as {{"name": "CartPole-v1", "max_frame": 1e5}}, got {show(block)}')
     return ENV_KINDS.parse({"kind": "gymnasium", **block} if isinstance(block, Mapping) else block)
 
 
@@ -160,27 +163,30 @@ def load_spec(
 ) -> Spec:
     """Read and validate one spec of a file. `overrides` and `variables` are the command line's --set and --var."""
     with from_source(str(file)):
-        blocks = read_spec(file, name)
+        blocks = pick_spec(read_spec_file(file), name)
     return make_spec(blocks, name, f"{file}, spec {name}", overrides, variables)
 
 
 def load_run_spec(file: Path, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> Spec:
     """The spec that a run has recorded."""
     with from_source(str(file)):
-        name = next(iter(read_spec_file(file)), "")
-    return load_spec(file, name, overrides)
+        specs = read_spec_file(file, recorded=True)
+        name = next(iter(specs), "")
+        blocks = pick_spec(specs, name)
+    return make_spec(blocks, name, f"{file}, spec {name}", overrides)
 
 
 def make_spec(
     blocks: dict[str, Any],
-    name: str,
-    source: str,
+    name: str = "spec",
+    source: str = "",
     overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
     variables: Mapping[str, Any] | None = None,
 ) -> Spec:
-    """Validate a spec's blocks. `source` says where they come from."""
+    """Validate a spec's blocks. `name` names its runs, and `source` tells messages where the blocks come from."""
     with from_source(source):
         blocks = apply_overrides(blocks, overrides.items() if isinstance(overrides, Mapping) else overrides)
+        check_depth(blocks)
         written = fill_variables(blocks, variables or {})
         blocks, chosen = fill_first_params(written)
     with _explaining(source, blocks):

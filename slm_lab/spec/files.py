@@ -1,19 +1,16 @@
 """Reading one spec from a spec file."""
 
-import re
+import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import json5
-
 from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.syntax import check_depth, parse_text
 
 MAX_FILE_BYTES = 1_000_000
-
-# A string or a comment, to be left alone, or else a ${NAME} that stands without quotes.
-_BARE_VARIABLE = re.compile(r"""("(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?|//[^\n]*|/\*.*?(?:\*/|\Z))|(\$\{\w+\})""", re.S)
 
 
 class _Block(dict[str, Any]):
@@ -43,38 +40,34 @@ def find_spec_file(file: str | Path) -> Path:
     raise SpecError(f"no such spec file. {suggest(str(path), [*beside, *shipped])}")
 
 
-def read_spec_file(file: str | Path) -> _Block:
-    """All the specs of a file by name, unchecked."""
+def read_spec_file(file: str | Path, recorded: bool = False) -> _Block:
+    """All the specs of a file by name, unchecked. One that a run has `recorded` may be of any size."""
     path = find_spec_file(file)
-    if path.stat().st_size > MAX_FILE_BYTES:
+    if path.stat().st_size > MAX_FILE_BYTES and not recorded:
         raise SpecError(f"the file is over the limit of {MAX_FILE_BYTES:,} bytes")
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        specs = json5.loads(
-            _BARE_VARIABLE.sub(lambda found: found[1] or f'"{found[2]}"', text), object_pairs_hook=_Block
-        )
-    except UnicodeDecodeError:
+        specs = parse_text(path.read_text(json.detect_encoding(path.read_bytes())), _Block)
+    except UnicodeError:
         raise SpecError("the file is not UTF-8 text. Save it as UTF-8.") from None
-    except RecursionError:
-        raise SpecError("the file is nested too deeply") from None
     except OSError as error:
         raise SpecError(f"cannot read the file: {error.strerror}") from None
-    except ValueError as error:
-        raise SpecError(f"not valid JSON: {str(error).replace('<string>:', 'line ')}") from None
     if not isinstance(specs, _Block) or (isinstance(specs.get("env"), dict | list) and "agent" in specs):
         raise SpecError('a spec file maps names to specs: {"my_spec": {"agent": ..., "env": ...}}')
     return specs
 
 
-def read_spec(file: str | Path, name: str) -> dict[str, Any]:
+def pick_spec(specs: _Block, name: str) -> dict[str, Any]:
     """The named spec of a file, as plain dicts and lists."""
-    specs = read_spec_file(file)
+    if name not in specs:  # an accent is one character or two, depending on where it was typed
+        composed = {unicodedata.normalize("NFC", own): own for own in specs}
+        name = composed.get(unicodedata.normalize("NFC", name), name)
     if name not in specs:
         raise SpecError(f"no spec named {show(name)}. {suggest(name, specs)}")
     if name in specs.repeated:
         raise SpecError(f"the file has more than one spec named {show(name)}")
     if not isinstance(specs[name], dict):
         raise SpecError(f"a spec should be an object, got {show(specs[name])}")
+    check_depth(specs[name])
     return _plain(specs[name])
 
 

@@ -18,7 +18,7 @@ class UserImportError(Exception):
 
 def import_user_module(name: str) -> ModuleType:
     """Import a module that a spec names. The current folder is importable."""
-    if not all(part.isidentifier() for part in name.split(".")):
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
         raise SpecError(f"{show(name)} is not a module name. Write package.module, with no path and no .py.")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -36,6 +36,12 @@ def import_object(reference: str) -> Any:
     module_name, _, name = reference.partition(":")
     module = import_user_module(module_name)
     if not hasattr(module, name):
+        if module_name == "__main__":
+            advice = "Define it in this script or notebook first, or move it to a module and name that."
+            raise SpecError(f"the running program has no {show(name)}. {advice}")
+        own, found = Path(f"{module_name}.py"), getattr(module, "__file__", None)
+        if own.is_file() and not (found and own.samefile(found)):
+            raise SpecError(f"{own} has the name of a module that Python finds first. Rename it.")
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise SpecError(f"module {module_name} has no {show(name)}. {suggest(name, public)}")
     return getattr(module, name)
@@ -54,7 +60,9 @@ class Registry:
         if not isinstance(name, str):
             raise SpecError(f"should be the name of the {self.kind}, got {show(name)}")
         if name not in self.built_in and ":" not in name:
-            raise SpecError(f"unknown {self.kind} {show(name)}. {suggest(name, self.built_in)}")
+            module, dot, own = name.rpartition(".")
+            advice = f"For your own, write {module}:{own}." if dot else suggest(name, self.built_in)
+            raise SpecError(f"unknown {self.kind} {show(name)}. {advice}")
         component = import_object(self.built_in.get(name, name))
         if not (isinstance(component, type) and issubclass(component, self.base)):
             raise SpecError(f"{name} is not a subclass of slm_lab.{self.base.__name__}")

@@ -1,8 +1,10 @@
 import json
+import sys
 
 import pytest
 
 import slm_lab
+from slm_lab.experiment.spec import load_run_spec
 from slm_lab.spec.files import read_spec_file, shipped_folder
 from slm_lab.spec.overrides import apply_overrides, parse_value
 
@@ -24,6 +26,8 @@ def load(tmp_path):
     [
         "\ufeff" + MINIMAL,
         MINIMAL.replace(", ", ",\r\n"),
+        ("// naïve\r\n" + MINIMAL).encode("utf-16"),
+        MINIMAL.encode("utf-16-be"),
         "// it's naïve, ${really}\n" + MINIMAL.replace("100000}", '1e5, /* "frames" */ },'),
         MINIMAL.replace('{"algorithm": {"name": "PPO"}}', '[{"algorithm": {"name": "PPO"}}]'),
         MINIMAL[:-1] + ', "broken": {"a": 1, "a": 2}}',
@@ -44,9 +48,17 @@ def test_a_file_as_people_save_it_gives_the_same_spec(load, text):
         (MINIMAL.replace("mine", "Mine"), 'Did you mean "Mine"'),
         (MINIMAL.replace(", ", "\n", 1), "not valid JSON: line 2"),
         (MINIMAL[9:-1], "maps names to specs"),
-        (MINIMAL.encode("utf-16"), "not UTF-8"),
-        ("", "not valid JSON"),
+        (("// naïve\n" + MINIMAL).encode("cp1252"), "not UTF-8"),
+        ("", "the file is empty"),
+        (MINIMAL[:-1], "ends before a bracket"),
+        ("\r\n# mine\r\n" + MINIMAL, "line 2, column 1: .*`# mine`. A comment starts with //"),
+        (MINIMAL.replace('"PPO"', "“PPO”"), "straight quotes"),
+        (MINIMAL.replace("100000", "None"), "true, false and null"),
+        (MINIMAL.replace("100000", "100_000"), "no separators"),
+        (MINIMAL.replace("100000", "100,000"), "no separators"),
+        (MINIMAL.replace("100000", r'1, "map": "levels\one"'), r'line 1 has a lone \\ in "levels\\one"'),
         ("[" * 5000, "nested too deeply"),
+        (MINIMAL.replace("100000", "[" * 500 + "]" * 500), "nested too deeply"),
         (" " * 1_000_001, "over the limit"),
         (MINIMAL.replace("100000", '"${frames}"'), "env.max_frame: .* --var frames=VALUE"),
     ],
@@ -63,6 +75,9 @@ def test_a_bad_file_names_the_cause(load, text, problem):
         ("agent.algorithm.gama", 0.9, 'agent.algorithm.gama: unknown key. Did you mean "gamma"?'),
         ("agent.algorithm.name", "ppo", 'agent.algorithm.name: unknown algorithm "ppo". Did you mean "PPO"?'),
         ("agent.algorithm.name", "nowhere:Mine", 'no module "nowhere"'),
+        ("agent.algorithm.name", "mine.Mine", "For your own, write mine:Mine."),
+        ("agent.algorithm.name", "mine.py:Mine", "with no path and no .py"),
+        ("agent.algorithm.name", "__main__:Mine", "Define it in this script or notebook first"),
         ("agent.algorithm.name", "json:JSONDecoder", "not a subclass of slm_lab.Algorithm"),
         ("agent.algorithm.gamma", 1.5, "agent.algorithm.gamma: should be less than or equal to 1, got 1.5"),
         ("agent.algorithm.gamma", float("nan"), "agent.algorithm.gamma: should be"),
@@ -72,6 +87,7 @@ def test_a_bad_file_names_the_cause(load, text, problem):
         ("agent.net.optim_spec.lrr", 1, 'agent.net.optim_spec.lrr: Adam has no such argument. Did you mean "lr"?'),
         ("agent.nett", {}, 'agent.nett: unknown key. Did you mean "net"?'),
         ("env.name", "CartPol-v1", 'env.name: unknown environment "CartPol-v1". Did you mean "CartPole-v1"?'),
+        ("env", "CartPole-v1", 'env: should be an object such as {"name": '),
         ("env.num_env", 4, 'env.num_env: unknown key. Did you mean "num_envs"?'),
         ("env.max_frame", 10.5, "env.max_frame: should be a valid integer"),
         ("env.max_frame", True, "env.max_frame: expected a number, got true"),
@@ -90,6 +106,40 @@ def test_a_mistake_names_the_key_the_value_and_the_fix(load, path, value, proble
     assert problem in str(raised.value)
     assert "my spéc.json, spec mine" in str(raised.value)
     assert len(str(raised.value).splitlines()) == 2
+
+
+@pytest.mark.parametrize("comment", ["", "// a\\b\n"])
+def test_escapes_and_accents_are_read_alike_with_and_without_comments(load, comment):
+    label = 'C:\\one\\\\two "é"\t/'
+    text = MINIMAL.replace('{"algo', f'{{"name": {json.dumps(label)}, "algo').replace("mine", "cafe\u0301")
+    assert load(comment + text, "caf\u00e9").agent[0].name == label
+
+
+def test_nesting_is_allowed_up_to_its_limit_however_it_is_given(load):
+    def nested(levels):  # the spec, its env and kwargs are three
+        return "[" * (levels - 3) + "]" * (levels - 3)
+
+    for give in (
+        lambda levels: load("//\n" + MINIMAL.replace("100000", f'1, "kwargs": {{"a": {nested(levels)}}}')),
+        lambda levels: load(overrides={"env.kwargs.a": json.loads(nested(levels))}),
+    ):
+        assert give(32).env[0].kwargs == {"a": json.loads(nested(32))}
+        with pytest.raises(slm_lab.SpecError, match=r"env\.kwargs\.a.*the limit is 32 levels"):
+            give(33)
+
+
+def test_a_run_can_read_back_a_spec_over_the_limit_for_files(tmp_path):
+    spec = slm_lab.make_spec(json.loads(MINIMAL)["mine"], overrides={"env.kwargs.map": "." * 1_000_001})
+    (tmp_path / "spec.json").write_text(json.dumps({spec.name: spec.to_json()}))
+    assert load_run_spec(tmp_path / "spec.json").to_json() == spec.to_json()
+
+
+def test_a_file_that_a_standard_module_hides_is_named(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "queue.py").write_text("class Shop: ...")
+    with pytest.raises(slm_lab.SpecError, match=r"queue\.py has the name of a module that Python finds first"):
+        load(overrides={"env.name": "queue:Shop"})
 
 
 def test_variables_fill_whole_values_and_parts_of_text_and_stay_text(load):
