@@ -8,10 +8,12 @@ if TYPE_CHECKING:
     from slm_lab.agent.algorithm.learner import Learner
     from slm_lab.agent.memory.base import Memory, MemorySettings
     from slm_lab.agent.net.base import Net, NetSettings
+    from slm_lab.analysis.report import write_report
+    from slm_lab.cli.progress import Display
     from slm_lab.dataset.extractor import Extractor
     from slm_lab.experiment.search.experiment import Experiment
     from slm_lab.experiment.session import Session, get_session_data
-    from slm_lab.experiment.spec import Spec, load_spec
+    from slm_lab.experiment.spec import Spec, load_spec, make_spec
     from slm_lab.experiment.trial import Trial
     from slm_lab.rollout.policy import load_policy
     from slm_lab.space.volume import nanflatten, ndenumerate_nonan
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "AlgorithmSettings",
+    "Display",
     "Experiment",
     "Extractor",
     "Learner",
@@ -37,8 +40,10 @@ __all__ = [
     "load_policy",
     "load_run",
     "load_spec",
+    "make_spec",
     "nanflatten",
     "ndenumerate_nonan",
+    "write_report",
 ]
 
 _HOMES = {
@@ -46,16 +51,23 @@ _HOMES = {
     "agent.algorithm.learner": ("Learner",),
     "agent.memory.base": ("Memory", "MemorySettings"),
     "agent.net.base": ("Net", "NetSettings"),
+    "analysis.report": ("write_report",),
+    "cli.progress": ("Display",),
     "dataset.extractor": ("Extractor",),
     "experiment.search.experiment": ("Experiment",),
     "experiment.session": ("Session", "get_session_data"),
-    "experiment.spec": ("Spec", "load_spec"),
+    "experiment.spec": ("Spec", "load_spec", "make_spec"),
     "experiment.trial": ("Trial",),
     "rollout.policy": ("load_policy",),
     "space.volume": ("nanflatten", "ndenumerate_nonan"),
     "spec.errors": ("RunError", "SpecError"),
     "storage.saved_run": ("load_run",),
 }
+
+
+def __dir__() -> list[str]:
+    """For completion in a notebook."""
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,17 @@
 """The manual's examples run, and its generated page is current."""
 
 import json
+import logging
 import re
 import runpy
+import shlex
+import sys
 
 import pytest
+from typer.testing import CliRunner
 
+import slm_lab
+from slm_lab.cli.main import app
 from tests.support import ROOT, run_cli
 
 DOCS = ROOT / "docs"
@@ -40,6 +46,36 @@ def test_the_example_components_solve_their_task(spec, tmp_path):
     (tmp_path / "mine.json").write_text(spec)
     done = run_cli("mine.json", *json.loads(spec), "train", "--json", "--set", "meta.seed=0", cwd=tmp_path)
     assert json.loads(done.stdout)["sessions"][0]["bodies"][0]["eval_return"] == 1
+
+
+def test_getting_started(tmp_path, monkeypatch):
+    """In this process, and on one core, which spares a start of torch for each command and worker."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    for name in ("level", "propagate"):  # the display changes them, and other tests read the log
+        monkeypatch.setattr(logger := logging.getLogger("slm_lab"), name, getattr(logger, name))
+    page = "getting-started.md"
+    for name, text in zip(("corridor.py", "weighted.py", "cell.py"), fenced(page, "python"), strict=True):
+        (tmp_path / name).write_text(text)
+    for name, text in zip(("corridor.json", "tune.json"), fenced(page, "json"), strict=True):
+        (tmp_path / name).write_text(text)
+    for line in "".join(fenced(page, "sh")).splitlines():
+        done = CliRunner().invoke(app, shlex.split(line)[1:])
+        assert done.exit_code == 0, f"{line}\n{done.output}"
+
+    for run in ("ppo", "weighted"):
+        sessions = json.loads((tmp_path / "data" / run / "summary.json").read_text())["sessions"]
+        assert [session["score"] for session in sessions] == [-5] * 3
+    assert (tmp_path / "data/weighted/graph/comparison.png").exists()
+    assert 1 <= slm_lab.load_spec("data/tune/best_spec.json", "tune").agent[0].algorithm.temperature <= 100
+    names = runpy.run_path("cell.py")
+    assert (names["scores"], names["curve"].total_reward.iloc[-1], names["action"]) == ([-5, -5], -5, 1)
+
+
+def test_every_public_name_loads_and_completes():
+    assert dir(slm_lab) == sorted(slm_lab.__all__)
+    assert [getattr(slm_lab, name).__name__ for name in slm_lab.__all__] == slm_lab.__all__
 
 
 def test_links_lead_somewhere():

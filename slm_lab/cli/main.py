@@ -22,6 +22,14 @@ def _number(text: str, least: int = 0) -> Any:
     return typer.Option(metavar="N", min=least, help=text, show_default=False)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"slm-lab {version('slm-lab')}")
+        raise typer.Exit
+
+
 @app.command(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]})
 def run(
     arguments: Annotated[list[str], typer.Argument(metavar=USAGE, show_default=False)],
@@ -50,6 +58,9 @@ def run(
     others: Annotated[list[str] | None, typer.Option("--with", metavar="RUN", help="A run to compare with.")] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the summary, and nothing else, on standard output.")
+    ] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
     """Run a spec. SPEC_FILE is a path, or a shipped file such as demo.json. RUN is a run folder, or latest.

@@ -1,9 +1,11 @@
 """What the user asked for: the command line's arguments, checked against each other."""
 
+import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.spec.errors import SpecError, from_source, show, suggest
+from slm_lab.spec.files import read_spec_file
 from slm_lab.spec.overrides import parse_value, split_assignments
 
 USAGE = "[SPEC_FILE SPEC_NAME] MODE[@RUN]"
@@ -29,6 +31,8 @@ MODES = tuple(dict.fromkeys(form.rstrip("@") for form in _OPTIONS))
 
 class Request:
     def __init__(self, arguments: list[str], options: dict[str, Any]) -> None:
+        if len(arguments) in (1, 2) and arguments[0].endswith(".json"):
+            _ask_for_the_rest(*arguments)
         if len(arguments) not in (1, 3):
             raise SpecError(f"expected {USAGE}, as in: demo.json ppo_cartpole train. Got: {' '.join(arguments)}")
         self.spec = (arguments[0], arguments[1]) if len(arguments) == 3 else None
@@ -59,3 +63,12 @@ class Request:
             raise SpecError("a run's own spec has no variables left to fill. Use --set.")
         self.out: Path | None = options["out"] and options["out"].expanduser()
         self.options = options
+
+
+def _ask_for_the_rest(file: str, word: str = "train") -> NoReturn:
+    """A file came without a spec's name, or without a mode."""
+    with from_source(file):
+        names = list(read_spec_file(file))
+    mode = word if word.partition("@")[0] in MODES else "train"
+    example = shlex.join([file, word if word in names else next(iter(names), "NAME"), mode])
+    raise SpecError(f"expected {USAGE}, as in: {example}\n  The file's specs: {', '.join(names) or 'none'}.")

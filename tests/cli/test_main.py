@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import imageio.v3 as imageio
 import psutil
@@ -32,6 +33,10 @@ def test_help_does_not_load_the_lab():
     )
     assert "--set PATH=VALUE" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_the_version_is_printed():
+    assert run_cli("--version").stdout == f"slm-lab {version('slm-lab')}\n"
 
 
 def test_check_describes_the_run_and_writes_nothing(tmp_path):
@@ -62,6 +67,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path):
         ((*DEMO, "trian"), 'Did you mean "train"?'),
         ((*DEMO, "train", "--set", "oops"), "--set takes NAME=VALUE"),
         (DEMO, "expected [SPEC_FILE SPEC_NAME] MODE"),
+        (("demo.json", "check"), "as in: demo.json ppo_cartpole check\n  The file's specs: ppo_cartpole."),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_status_2(arguments, message, tmp_path):
