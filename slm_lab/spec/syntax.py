@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import json5
@@ -28,7 +28,7 @@ _ADVICE = {
 }
 
 
-def parse_text(text: str, make_object: Callable[[list[tuple[str, Any]]], Any]) -> Any:
+def parse_text(text: str, make_object: Callable[[Iterable[tuple[str, Any]]], Any]) -> Any:
     """`make_object` gets each object's keys and values, with any repeats."""
     try:
         try:
