@@ -56,6 +56,12 @@ def _layout(champion: Columns) -> dict[int, tuple[Point, np.ndarray]]:
     return layout
 
 
+def _fan(count: int) -> np.ndarray:
+    """Angles from straight up, above and below a team: its arrows come and go at the sides."""
+    above, below = (np.linspace(-1, 1, half + 2)[1:-1] * 1.3 for half in (count - count // 2, count // 2))
+    return np.concatenate([above, np.pi - below])
+
+
 def _draw(champion: Columns) -> Figure:
     layout = _layout(champion)
     places = np.array([place for place, _ in layout.values()])
@@ -71,7 +77,7 @@ def _draw(champion: Columns) -> Figure:
     for place, learners in layout.values():
         targets = champion["targets"][learners]
         actions = np.sort(champion["actions"][learners[targets < 0]])
-        for action, angle in zip(actions, (np.arange(len(actions)) + 0.25) * 2 * np.pi / len(actions), strict=True):
+        for action, angle in zip(actions, _fan(len(actions)), strict=True):
             x, y = place + radius * np.array([np.sin(angle), np.cos(angle)]) / inches
             leaves.append((x, y))
             stems.append([place, (x, y)])
