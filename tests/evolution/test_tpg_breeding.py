@@ -30,6 +30,10 @@ def identities(graph):
     return teams
 
 
+def reported(algorithm):
+    return algorithm.reports(algorithm.context.groups)[0]
+
+
 def check_invariants(algorithm):
     graph, own, machine = algorithm.graph, algorithm.settings, algorithm.machine
     for team in range(graph.teams):
@@ -176,7 +180,7 @@ def test_the_worst_roots_go_and_older_teams_win_ties():
     tell(algorithm, [1, 0, 1, 5, 1, 1])
     assert identities(algorithm.graph)[:3] == [before[0], before[2], before[3]]
     assert algorithm.candidates.tolist() == list(range(3, algorithm.graph.teams))  # the survivors are skipped
-    assert [algorithm.report()[f"fitness_{name}"] for name in ("min", "mean", "max")] == [0, 1.5, 5]
+    assert [reported(algorithm)[f"fitness_{name}"] for name in ("min", "mean", "max")] == [0, 1.5, 5]
 
 
 @pytest.mark.parametrize("elites", [True, False])
@@ -198,7 +202,7 @@ def test_a_lucky_score_neither_lasts_nor_makes_a_champion(keys, lasts):
         returns[lucky], returns[-1] = -100, 50 if generation == 10 else 1
         tell(algorithm, returns)
         assert algorithm.report()["champion_fitness"] == (50 if lasts and generation >= 10 else 1)
-    assert algorithm.report()["fitness_max"] == (50 if lasts else 1)
+    assert reported(algorithm)["fitness_max"] == (50 if lasts else 1)
 
 
 def test_the_champion_is_not_displaced_by_noise():
@@ -229,7 +233,7 @@ def test_a_restored_population_goes_on_exactly_whatever_others_do():
     state = copy.deepcopy(capture(first))
     assert not state["unsaved"]
     second = restore(tpg(TWO, seed=1, selection="lexicase_static"), state)
-    assert second.report() == first.report()
+    assert reported(second) == reported(first)
     drift(first, 8)
     drift(tpg(REAL, operations="robo", registers=2), 2)
     np.testing.assert_equal(capture(drift(second, 8)), capture(first))

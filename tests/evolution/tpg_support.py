@@ -66,13 +66,14 @@ def tpg(tasks=((FOUR, THREE_WAYS),), seed=0, **keys):
     for e, (observations, choices) in enumerate(tasks):
         states, actions = StateCodec(observations), ActionCodec(choices)
         groups.append(Group(0, e, [0], Rows.allocate(1, states, actions), states, actions, f"task {e}", Clock(1)))
-    return build_algorithm(Context(agent, agent, groups, {}, [Clock(1)], seed, Compiler(False)))
+    return build_algorithm(
+        Context(agent, agent, groups, dict.fromkeys(range(len(tasks))), [Clock(1)], seed, Compiler(False))
+    )
 
 
 def tell(algorithm, returns):
     """`returns` is [candidate] or [candidate, task]."""
-    algorithm.tell(np.array(returns, float).reshape(algorithm.count_candidates(), -1, 1), {})
-    algorithm.generation += 1
+    algorithm.take_generation(np.array(returns, float).reshape(algorithm.count_candidates(), -1, 1), {})
 
 
 def drift(algorithm, generations, seed=0):

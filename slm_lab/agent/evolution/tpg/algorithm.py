@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from slm_lab.agent.context import Context
-from slm_lab.agent.evolution.base import Evolution, Genomes
+from slm_lab.agent.evolution.base import FITNESS, Evolution, Genomes
 from slm_lab.agent.evolution.tpg.controller import GraphController
 from slm_lab.agent.evolution.tpg.graph import Graph
 from slm_lab.agent.evolution.tpg.inputs import Inputs
@@ -37,7 +37,7 @@ class TPG(Evolution):
         super().__init__(settings, context)
         self.machine, self.rng = Machine(settings, [group.actions for group in context.groups]), context.rng("breeding")
         self.graph = Breeder(settings, self.machine, Graph.empty(), self.rng).found()
-        teams, tasks = self.graph.teams, len(context.groups)
+        teams, tasks = self.graph.teams, len(context.envs)
         self.scores, self.spread = np.zeros((2, teams, tasks))  # each team's mean, and its squared deviations from it
         self.scorings = np.zeros(teams, np.int64)
         self.rivals = np.arange(teams)  # the roots and the elites
@@ -84,11 +84,15 @@ class TPG(Evolution):
         self.candidates = self.rivals[due[self.rivals]]
 
     def report(self) -> dict[str, float]:
-        return _summary(self.fitness.mean(1)) | self.measures
+        return self.measures
 
     def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
-        """Each task's rows get the fitness on that task."""
-        return [_summary(self.fitness[:, self.context.groups.index(group)]) | self.measures for group in groups]
+        """Fitness is over all the rivals, as the candidates leave out the survivors that are skipped."""
+        rows = super().reports(groups)
+        for row, group in zip(rows, groups, strict=True) if self.measures else ():
+            scores = self.fitness[:, group.e]
+            row.update({name: float(statistic(scores)) for name, statistic in FITNESS.items()})
+        return rows
 
     def load_weights(self, weights: Columns) -> None:
         if "rules" not in weights:
@@ -138,8 +142,3 @@ class TPG(Evolution):
         own |= describe(graph.below(np.array([champion]))[0], self.machine)
         self.measures = {"teams": graph.teams, "roots": int(graph.is_root().sum()), "learners": graph.learners}
         self.measures |= {f"champion_{name}": value for name, value in own.items()}
-
-
-def _summary(fitness: np.ndarray) -> dict[str, float]:
-    names = ("min", "mean", "max", "std") if len(fitness) else ()
-    return {f"fitness_{name}": float(getattr(fitness, name)()) for name in names}
