@@ -9,6 +9,7 @@ from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
 from slm_lab.experiment.extraction import extract
+from slm_lab.experiment.footprint import replay_bytes, sessions_at_once
 from slm_lab.experiment.playback import Playback
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec, load_spec
@@ -57,13 +58,15 @@ def _prepare(request: Request) -> Any:
 
 def _check(request: Request) -> dict[str, Any]:
     spec = _given_spec(request) or load_run_spec(SavedRun(request.run).path / "spec.json", request.overrides)
-    search = {}
+    search, sessions = {}, spec.meta.max_session
     if spec.search:
         from slm_lab.experiment.search.plan import Plan
 
         plan = Plan(spec)
         search = {"search": {"trials": plan.trials, "parameters": [own.name for own in plan.parameters]}}
-    with closing(Session(spec.replace(search={}))) as session:
+        sessions = plan.sessions
+    with closing(Session(spec.replace(search={}))) as session, spec.explaining():
+        sessions_at_once(session.spec, sessions, replay_bytes(session))
         return printing.inspect(session) | search
 
 

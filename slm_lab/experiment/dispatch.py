@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from slm_lab.experiment.baggage import Baggage
 from slm_lab.experiment.evolving import evolver
+from slm_lab.experiment.footprint import sessions_at_once
 from slm_lab.experiment.record import Record
 from slm_lab.experiment.runner import Job, RemoteRunner, Runner, Update
 from slm_lab.experiment.signals import deferred_interrupts
@@ -22,14 +23,12 @@ Watcher = Callable[[Job, Update], None]
 _ATTEMPTS = 3  # at a session whose worker is lost before it reaches another checkpoint
 
 
-def make_executor(spec: Spec, sessions: int, isolated: bool = False) -> Executor:
+def make_executor(spec: Spec, sessions: int, replays: int, isolated: bool = False) -> Executor:
     """For a resolved spec. `isolated` keeps even one session at a time out of this process, which it might crash."""
-    meta, threads = spec.meta, spec.meta.threads or 1
-    most = 1 if any(env.exclusive for env in spec.env) else min(sessions, meta.workers or sessions)
+    meta, size = spec.meta, sessions_at_once(spec, sessions, replays)
     # A lone session that evolves stays here, and has its individuals scored on the cluster.
     if meta.executor == "ray" and (sessions > 1 or isolated or evolver(spec) is None):
-        return ray_cluster(RemoteRunner, most, threads, meta.ray_address)
-    size = min(most, max(usable_cores() // threads, 1))
+        return ray_cluster(RemoteRunner, size, meta.threads or 1, meta.ray_address)
     return Processes(RemoteRunner, size) if size > 1 or isolated else InProcess(Runner)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
+from slm_lab.experiment.footprint import replay_bytes
 from slm_lab.experiment.record import Record
 from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit, with_critics
 from slm_lab.experiment.runner import Job, saved_starts
@@ -71,7 +72,8 @@ class Trial:
         spec = self.spec
         with closing(self.session), ExitStack() as stack:
             with spec.explaining():
-                executor = stack.enter_context(closing(make_executor(spec, spec.meta.max_session)))
+                replays = replay_bytes(self.session)
+                executor = stack.enter_context(closing(make_executor(spec, spec.meta.max_session, replays)))
             folder, earlier = RunFolder.claim(self._resumed, self.out, spec.name, self._check_checkpoints)
             self.record = record = Record(folder, spec.name, "dev" if self.session.dev else "train", earlier)
             self.out = record.path

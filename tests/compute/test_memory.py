@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 import slm_lab
+from slm_lab.cli import modes
 from slm_lab.compute import memory
-from tests.support import blocks, session_of
+from tests.support import blocks, session_of, write_spec
 
 
 @pytest.fixture
@@ -25,3 +28,26 @@ def test_a_replay_counts_at_the_size_that_the_budget_lets_it_reach(limit):
     session_of(blocks("DQN", "CartPole-v1", 10**6, agent=large)).close()
     with pytest.raises(slm_lab.SpecError, match=r"memory\.max_size: 10,000,000 transitions need 0\.6 GB.* has 0\.1 GB"):
         session_of(blocks("DQN", "CartPole-v1", 10**8, agent=large))
+
+
+def test_the_replays_of_sessions_that_run_at_once_must_fit_together(limit, tmp_path, monkeypatch):
+    limit.write_text(str(130 * 10**6))  # for two replays of 58 MB
+    monkeypatch.setattr("slm_lab.experiment.footprint.usable_cores", lambda: 8)
+    spec = blocks("DQN", "CartPole-v1", 10**6, meta={"max_session": 3, "workers": None})
+    search = spec | {"search": {"agent.algorithm.gamma__grid_search": [0.9]}}
+
+    def check(**overrides):
+        file = write_spec(tmp_path, spec)
+        return modes._check(SimpleNamespace(spec=(file, "mine"), overrides=overrides, variables={}))
+
+    for start in (
+        check,
+        slm_lab.Trial(slm_lab.make_spec(spec), tmp_path / "run").run,
+        slm_lab.Experiment(slm_lab.make_spec(search), tmp_path / "run").run,
+    ):
+        with pytest.raises(
+            slm_lab.SpecError, match=r"meta\.workers: set this to 2 at most: the replays of \d sessions"
+        ):
+            start()
+    assert not (tmp_path / "run").exists()
+    assert check(**{"meta.workers": 2})["name"] == "mine"

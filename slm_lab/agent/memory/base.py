@@ -23,6 +23,7 @@ class Memory:
     on_policy: ClassVar[bool] = False  # whether it gives each transition once, in order
     whole_episodes: ClassVar[bool] = False
     largest_block = 1  # the most transitions of one row that `add` can take at once
+    full_bytes = 0  # what it grows to, with those of the other bodies where each has its own
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings, self.context = settings, context
@@ -47,12 +48,13 @@ class Memory:
         raise NotImplementedError
 
 
-def require_room(transitions: int, context: Context, *path: str, state_share: float = 2) -> None:
-    """Refuse to keep more transitions than the machine has memory for. Each holds `state_share` states."""
+def require_room(transitions: int, context: Context, *path: str, state_share: float = 2) -> int:
+    """The bytes of some transitions, which are refused if they cannot fit. Each holds `state_share` states."""
     rows, peers = context.groups[0].rows, 1 if context.body is None else len(context.groups[0].slots)
     transitions = int(min(transitions * peers, context.most_transitions))
-    needed = transitions * (state_share * rows.state[0].nbytes + rows.action[0].nbytes + 18)
-    require_memory(int(needed), f"{transitions:,} transitions", *path)
+    needed = int(transitions * (state_share * rows.state[0].nbytes + rows.action[0].nbytes + 18))
+    require_memory(needed, f"{transitions:,} transitions", *path)
+    return needed
 
 
 MEMORIES = Registry(

@@ -45,7 +45,7 @@ class Replay(Memory):
         self.capacity = int(min(settings.max_size, context.most_transitions))
         state, frames = context.groups[0].rows.state[0], context.states.frames
         large = state.nbytes >= _LARGE_STATE
-        require_room(self.capacity, context, "max_size", state_share=1 / frames if large else 2)
+        self.full_bytes = require_room(self.capacity, context, "max_size", state_share=1 / frames if large else 2)
         self.rng = context.rng("replay")
         self.columns: Columns = {}
         self.added = 0

@@ -72,9 +72,9 @@ class Experiment:
             raise RunError("this experiment has already run. Make a new one.")
         plan = self.plan
         with ExitStack() as stack:
-            sessions = max(plan.trials * plan.meta.max_session, plan.meta.leaders * len(plan.fresh_sessions))
             with plan.example.explaining():
-                executor = stack.enter_context(closing(make_executor(plan.example, sessions, isolated=True)))
+                executor = make_executor(plan.example, plan.sessions, plan.replays, isolated=True)
+            stack.callback(executor.close)
             folder, earlier = RunFolder.claim(self._resumed, self.out, plan.name)
             self.record = record = Record(folder, plan.name, "search", earlier)
             self.out = record.path

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from slm_lab.compute.hardware import has_cpp_compiler
+from slm_lab.experiment.footprint import replay_bytes
 from slm_lab.experiment.resolve import repays_compiling, resolve
 from slm_lab.experiment.search.space import MAX_TRIALS, Parameter, grid_size, read_parameters
 from slm_lab.experiment.session import Session, Starts, read_starts, with_seed
@@ -47,6 +48,7 @@ class Plan:
             _check_objective(spec)
         with closing(Session(self._example())) as session:
             self.example, self._groups = session.spec, session.aeb_space.groups
+            self.replays = replay_bytes(session)
         pinned: dict[str, Any] = {"meta.threads": self.example.meta.threads}
         sharing = self.trials * spec.meta.max_session / self._builds()
         repays = repays_compiling(self.example, self._groups, sharing)
@@ -56,6 +58,7 @@ class Plan:
         self.meta = meta = self.example.meta
         fresh = meta.leader_sessions or max(meta.max_session, _FRESH_SESSIONS)
         self.fresh_sessions = range(meta.max_session, meta.max_session + fresh)  # the leaders', by index
+        self.sessions = max(self.trials * meta.max_session, meta.leaders * fresh)  # the most that could run at once
 
     def recorded(self) -> dict[str, Any]:
         return plain(self.blocks)
