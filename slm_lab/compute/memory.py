@@ -20,3 +20,8 @@ def require_memory(size: int, what: str, *path: Key) -> None:
     """Refuse `size` bytes if they cannot fit. `what` is a plural, such as "1,000 transitions"."""
     if size > (total := usable_memory()):
         raise SpecError(f"{what} need {size / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f} GB", *path)
+
+
+def require_trainable(parameters: int, *path: Key) -> None:
+    """Each takes four float32: itself, its gradient and Adam's two moments."""
+    require_memory(16 * parameters, f"to be trained, {parameters:,} parameters", *path)

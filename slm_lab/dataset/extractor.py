@@ -10,8 +10,8 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import psutil
 
+from slm_lab.compute.memory import require_memory
 from slm_lab.dataset.episode import Episode
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.dataset.stage import Frames, Script, Stage
@@ -147,8 +147,3 @@ class Extractor:
                     worker.send("episode", number, observations, most_steps)
                     busy.append(worker)
                 yield episode
-
-
-def require_memory(needed: int, what: str) -> None:
-    if needed > (total := psutil.virtual_memory().total):
-        raise SpecError(f"{what} need {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:.1f} GB")

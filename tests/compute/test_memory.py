@@ -51,3 +51,12 @@ def test_the_replays_of_sessions_that_run_at_once_must_fit_together(limit, tmp_p
             start()
     assert not (tmp_path / "run").exists()
     assert check(**{"meta.workers": 2})["name"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("agent", "key"), [({"net": {"hid_layers": [32768] * 100}}, "net"), ({"share_weights": False}, "share_weights")]
+)
+def test_nets_that_cannot_fit_are_refused_before_they_are_built(limit, agent, key):
+    limit.write_text(str(10**8))
+    with pytest.raises(slm_lab.SpecError, match=f"agent.{key}: to be trained, .* parameters need"):
+        session_of(blocks("PPO", "CartPole-v1", agent=agent, body={"num": 20_000}))

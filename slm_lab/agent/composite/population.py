@@ -14,6 +14,7 @@ from slm_lab.agent.composite.base import Composite, Training, rounds
 from slm_lab.agent.composite.inbox import Inbox
 from slm_lab.agent.context import Context
 from slm_lab.agent.schedules import Hyper
+from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.recording import UntraceableError
 from slm_lab.compute.stacked import StackedStep
 from slm_lab.compute.step import Columns
@@ -182,7 +183,9 @@ class Population(Composite):
 
     def _add_cohort(self, group: Group) -> None:
         bodies = len(group.slots)
-        members = [self._new_member(group, index, -1) for index in range(bodies)]
+        members = [self._new_member(group, 0, -1)]
+        require_trainable(members[0].count_parameters() * bodies, "share_weights")
+        members += [self._new_member(group, index, -1) for index in range(1, bodies)]
         inbox = Inbox(bodies, group.copies, members[0].largest_block())
         inbox.needed[:] = members[0].missing()
         cohort = self._cohorts[group] = _Cohort(group, members, inbox, np.full(bodies, -1))

@@ -1,9 +1,12 @@
 """Layers that the built-in nets share."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from slm_lab.compute.memory import require_trainable
 
 # Below this many multiplications, converting to bfloat16 costs more than it saves.
 _BFLOAT16_WORK = 2**22
@@ -75,6 +78,7 @@ class BatchRenorm(nn.Module):
 def dense_stack(net: Any, inputs: int, widths: list[int], normalize_input: bool = True) -> tuple[nn.Sequential, int]:
     """Hidden layers as the net's settings describe them, and the width of their output."""
     settings = net.settings
+    require_trainable(sum(before * after for before, after in pairwise([inputs, *widths])))
     layers = nn.Sequential(*[BatchRenorm(inputs)] if settings.batch_norm and normalize_input else [])
     for outputs in widths:
         layers.append(net.initialized(Dense(inputs, outputs, settings.precision == "bfloat16")))
