@@ -53,8 +53,6 @@ def test_getting_started(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
-    for name in ("level", "propagate"):  # the display changes them, and other tests read the log
-        monkeypatch.setattr(logger := logging.getLogger("slm_lab"), name, getattr(logger, name))
     page = "getting-started.md"
     for name, text in zip(("corridor.py", "weighted.py", "cell.py"), fenced(page, "python"), strict=True):
         (tmp_path / name).write_text(text)
@@ -71,6 +69,7 @@ def test_getting_started(tmp_path, monkeypatch):
     assert 1 <= slm_lab.load_spec("data/tune/best_spec.json", "tune").agent[0].algorithm.temperature <= 100
     names = runpy.run_path("cell.py")
     assert (names["scores"], names["curve"].total_reward.iloc[-1], names["action"]) == ([-5, -5], -5, 1)
+    assert logging.getLogger("slm_lab").propagate
 
 
 def test_every_public_name_loads_and_completes():

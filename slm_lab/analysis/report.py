@@ -19,12 +19,12 @@ from slm_lab.storage.files import write_atomically
 log = logging.getLogger(__name__)
 
 
-def write_report(run: Path, others: Sequence[Path] = (), out: Path | None = None) -> Path:
+def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | Path | None = None) -> Path:
     """Write `report.html`, `graph/`, `curves.csv` and `metrics.csv` into `out`, or the run; return the first's path.
 
     A plot or section that fails is logged and left out. A folder that is not a run raises SpecError.
     """
-    own, rivals, folder = Run(run), [Run(path) for path in others], out or run
+    own, rivals, folder = Run(Path(run)), [Run(Path(path)) for path in others], Path(out or run)
     metrics = pd.DataFrame(columns=["trial", "session"])
     with _optional("evaluation tables"):
         _write_csv(folder / "curves.csv", curves_table(own))

@@ -29,7 +29,7 @@ def _name(body: BodyProgress) -> str:
 class Display(logging.Handler):
     """Shows the lab's notices, and all the sessions that are running. A thread draws, so that the loop does not."""
 
-    def __init__(self, verbose: bool) -> None:
+    def __init__(self, verbose: bool = False) -> None:
         super().__init__()
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._verbose = verbose
@@ -40,6 +40,7 @@ class Display(logging.Handler):
 
     def __enter__(self) -> Self:
         logger = logging.getLogger("slm_lab")
+        self._before = logger.level, logger.propagate
         logger.addHandler(self)
         logger.setLevel(logging.DEBUG if self._verbose else logging.INFO)
         logger.propagate = False
@@ -48,7 +49,10 @@ class Display(logging.Handler):
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._live.stop()
-        logging.getLogger("slm_lab").removeHandler(self)
+        logger = logging.getLogger("slm_lab")
+        logger.removeHandler(self)
+        level, logger.propagate = self._before
+        logger.setLevel(level)
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)

@@ -58,7 +58,7 @@ class Session:
     ) -> None:
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
-        self.has_run = False
+        self.has_run = self.ran_elsewhere = False
         self._resources = ExitStack()
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -253,4 +253,6 @@ def get_session_data(session: Session, table: str = "eval") -> "dict[AEB, pd.Dat
     """Each body's `train` or `eval` DataFrame, by its (a, e, b)."""
     if table not in ("train", "eval"):
         raise SpecError(f'the table is "train" or "eval", not {show(table)}')
+    if session.ran_elsewhere:
+        raise RunError("this session trained in a worker, so its tables are on disk. Use load_run(trial.out).")
     return {body.aeb: getattr(body, f"{table}_df") for body in session.aeb_space.bodies}

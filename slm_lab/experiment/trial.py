@@ -81,6 +81,7 @@ class Trial:
                 jobs = self._jobs(record)
                 if not isinstance(executor, InProcess):
                     self.session.close()
+                    self.session.ran_elsewhere = True
                 dispatcher, failure = Dispatcher(executor, record, watcher), None
                 for _, update in dispatcher.run(lambda: jobs.pop(0) if jobs else None):
                     if update.error and not failure:

@@ -15,7 +15,7 @@ from tests.support import ROOT, blocks, run_cli, write_spec
 pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
 
 SCRIPT = """
-import json, os, sys, gymnasium, torch, slm_lab
+import json, os, sys, gymnasium, pytest, torch, slm_lab
 from slm_lab.experiment.record import Record
 from tests.envs import Counter
 
@@ -46,7 +46,9 @@ Record._write_report = lambda self: None
 spec = json.load(sys.stdin)
 for workers in (1, 2):
     spec["meta"]["workers"] = workers
-    slm_lab.Trial(slm_lab.Spec.parse(spec), f"on{workers}").run()
+    (trial := slm_lab.Trial(slm_lab.Spec.parse(spec), f"on{workers}")).run()
+with pytest.raises(slm_lab.RunError, match="load_run"):
+    slm_lab.get_session_data(trial.session)
 """
 
 
