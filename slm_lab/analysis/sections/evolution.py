@@ -8,6 +8,8 @@ from slm_lab.analysis.curves import across_seeds
 from slm_lab.analysis.page import Block, Plot
 from slm_lab.analysis.plots import COLORS, GREY, MAX_PANELS, add_legend, draw_curve, panels
 from slm_lab.analysis.run import Run, select
+from slm_lab.analysis.sections.dictionary import dictionary
+from slm_lab.analysis.sections.program_graph import program_graph
 
 _LINES = {"fitness_max": ("best", COLORS[0]), "fitness_mean": ("mean", COLORS[1]), "fitness_min": ("worst", GREY)}
 
@@ -17,6 +19,8 @@ def evolution(run: Run) -> Iterator[Block]:
         caption = "The population's fitness in each generation."
         caption += " Lines are interquartile means across seeds, and bands their range." * (len(run.headline) > 1)
         yield Plot("fitness", caption, lambda: _draw(run))
+        yield from program_graph(run)
+        yield from dictionary(run)
 
 
 def _draw(run: Run) -> Figure:
