@@ -7,6 +7,8 @@ from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.composite.hydra import Hydra
 from slm_lab.agent.composite.population import Population
 from slm_lab.agent.context import Context
+from slm_lab.agent.placement import choose_gpu
+from slm_lab.compute.device import Twins
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
 from slm_lab.space.volume import DataSpace
@@ -27,12 +29,15 @@ def _build(context: Context) -> Algorithm:
         if not agent.share_weights and agent.algorithm.name != "Random":
             raise SpecError(f"{agent.algorithm.name} decides for itself what its bodies share", "share_weights")
         return kind(agent.algorithm, context)
+    gpu = choose_gpu(agent, len(context.tasks()))
     if not agent.share_weights:
         return Population(kind, context)
     if len(context.tasks()) > 1:
         return Hydra(kind, context)
     agent.for_task(0, 1)  # refuses heads for tasks that it does not have
-    return kind(agent.algorithm, context)
+    learner = kind(agent.algorithm, context)
+    learner.twins = Twins(learner, gpu) if gpu else None
+    return learner
 
 
 class Agent:

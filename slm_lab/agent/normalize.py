@@ -65,6 +65,7 @@ class StateReader(nn.Module):
     mean: Tensor
     std: Tensor
     byte_scale: Tensor
+    from_python = ("mean", "std")  # and not changed by any step
 
     def __init__(self, codec: StateCodec, normalize: bool, global_codec: StateCodec | None = None) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.device import DeviceStep
 from slm_lab.compute.functional import Batch, Functional
 from slm_lab.compute.recording import UntraceableError
 
@@ -32,7 +33,7 @@ class Step:
     """Runs `function(batch)`, which may read the owner's parameters and buffers and change them in place.
 
     Compiled code does not check its inputs, so a step never sees the caller's arrays. They are copied into
-    `inputs`, whose shapes, types and strides are fixed by the example.
+    `inputs`, whose shapes, types and strides are fixed by the example. An owner with `twins` runs on their device.
     """
 
     def __init__(
@@ -44,10 +45,12 @@ class Step:
         compiler: Compiler | None,
     ) -> None:
         self.name, self._function = name, function
-        self._batch = as_batch(example)
+        self._batch = as_batch({key: np.asarray(column) for key, column in example.items()})
         self.inputs = {key: tensor.numpy() for key, tensor in self._batch.items()}
         self._runner: Any = None
-        if compiler is None or not compiler.enabled:
+        twins = getattr(owner, "twins", None)
+        self._on_device = twins and DeviceStep(name, twins, function, self._batch)
+        if twins or compiler is None or not compiler.enabled:
             return
         started = time.perf_counter()
         try:
@@ -59,6 +62,8 @@ class Step:
 
     def __call__(self, columns: Mapping[str, np.ndarray]) -> Columns:
         """Run on these columns, and on what the other `inputs` hold. The result is valid until the next call."""
+        if self._on_device:
+            return self._on_device(columns)
         inputs = self.inputs
         for key, column in columns.items():
             inputs[key][...] = column

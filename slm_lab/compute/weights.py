@@ -1,7 +1,7 @@
 """A net's parameters as one flat tensor, so that an optimiser step or a target sync is a few operations."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,12 +57,15 @@ class Target(nn.Module):
     def forward(self, *inputs: object) -> Tensor:
         return self.net(*inputs)
 
-    def follow(self, fraction: float) -> None:
-        """Move this fraction of the way to the online net. Running statistics are copied whole."""
+    def follow(self, fraction: float, live: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+        """Move this fraction of the way to the online net. Running statistics are copied whole.
+
+        `live` gives the tensor that steps use in place of each.
+        """
         online, buffers = self._followed
-        self.weights.flat.lerp_(online.flat, fraction)
+        live(self.weights.flat).lerp_(live(online.flat), fraction)
         for own, followed in buffers:
-            own.copy_(followed)
+            live(own).copy_(live(followed))
 
 
 def state_tensors(module: nn.Module) -> dict[str, Tensor]:

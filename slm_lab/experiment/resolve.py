@@ -71,11 +71,9 @@ def announce(spec: Spec) -> None:
     for name, value in spec.first_params.items():
         advice = f"Pick another with --var {name}=VALUE, or run them all with the search mode"
         log.warning("Of spec_params, only the first %s runs: %s. %s.", name, value, advice)
-    for a, agent in enumerate(spec.agent):
+    for agent in spec.agent:
         if agent.frozen and agent.net and not agent.init_from:
             log.warning("%s is frozen, but has no init_from: it plays with untrained weights.", agent.name)
-        if agent.net and agent.net.gpu is True:
-            log.warning("%s is true, but the nets run on the CPU.", spec.spell(("agent", a, "net", "gpu")))
 
 
 def _eval_frequency(spec: Spec, max_frame: int) -> int | None:

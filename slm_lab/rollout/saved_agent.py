@@ -69,9 +69,8 @@ def stand_in(a: int, packed: dict[str, Any], slots: list[int] | None = None) -> 
 
 def unpack_agent(saved: dict[str, Any], only: Group | None = None, float32: bool = False) -> Algorithm:
     """The agent's algorithm. Where bodies have their own weights, `only` is a stand-in for those that are needed."""
-    block = saved["settings"]
-    if float32:
-        block = block | {role: block[role] | {"precision": "float32"} for role in ("net", "critic_net") if block[role]}
+    block, changes = saved["settings"], {"gpu": False} | ({"precision": "float32"} if float32 else {})
+    block = block | {role: block[role] | changes for role in ("net", "critic_net") if block[role]}
     agent = AgentSettings.parse(block)
     groups = [only] if only and not agent.share_weights else [stand_in(saved["a"], own) for own in saved["groups"]]
     envs = {own["e"]: _Scaling(own["normalize_obs"]) for own in saved["groups"]}

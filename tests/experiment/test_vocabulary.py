@@ -26,7 +26,8 @@ def test_prefixed_keys_go_to_their_nets(net, optimizers, caplog):
     assert ("agent.net.critic_optim_spec" in caplog.text) == (len(optimizers) == 1)
 
 
-def test_plumbing_is_listed_and_a_missing_gpu_is_a_notice(caplog):
+def test_plumbing_is_listed_and_a_missing_gpu_is_a_notice(caplog, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     algorithm = {"name": "PPO", "action_pdtype": "default", "explore_var_spec": None}
     session_of(
         spec_with(
@@ -35,7 +36,7 @@ def test_plumbing_is_listed_and_a_missing_gpu_is_a_notice(caplog):
     )
     listed = "meta.distributed, meta.num_gpus, agent.algorithm.action_pdtype, agent.algorithm.explore_var_spec"
     assert f"no effect here: {listed}, search, agent.net.polyak_coef." in caplog.text
-    assert "run on the CPU" in caplog.text
+    assert "runs on the CPU: torch finds no GPU" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from slm_lab.agent.net.base import NETS, Net
 from slm_lab.agent.net.heads import Centralized
 from slm_lab.agent.normalize import RewardScaler, StateReader
 from slm_lab.agent.schedules import Hyper
+from slm_lab.compute.device import DeviceColumn, Twins
 from slm_lab.compute.optimizers import Optimizer
 from slm_lab.compute.step import Batch, Step, as_batch
 from slm_lab.compute.weights import Target, state_tensors
@@ -70,6 +71,7 @@ class Learner(Algorithm):
     takes_dueling = False
     random_start = False  # whether to act uniformly at random until `training_start_step`
     noise_size: int  # columns of uniform noise that `act` takes
+    twins: Twins | None = None  # of its tensors, where it runs on a GPU
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
@@ -191,13 +193,30 @@ class Learner(Algorithm):
 
     def infer(self, function: Callable[[Batch], Tensor], columns: Columns) -> np.ndarray:
         """Run a net eagerly, without gradients, on any number of rows."""
-        size = min(max(_INFERENCE_BYTES // columns["state"][0].nbytes, 1), 4096)
+        twins = self.twins
+        size = min(max(_INFERENCE_BYTES * (32 if twins else 1) // columns["state"][0].nbytes, 1), 4096)
+
+        def run(chunk: Batch) -> Tensor:
+            return function(self.reader.read(chunk))
+
+        if twins:
+            twins.refresh()
         with torch.inference_mode():
             chunks = (
                 as_batch({name: column[start : start + size] for name, column in columns.items()})
                 for start in range(0, len(columns["state"]), size)
             )
-            return np.concatenate([function(self.reader.read(chunk)).numpy() for chunk in chunks])
+            return np.concatenate([(twins.evaluate(run, own).cpu() if twins else run(own)).numpy() for own in chunks])
+
+    def live(self, tensor: Tensor) -> Tensor:
+        """What steps compute with in place of one of its tensors: that tensor, or on a GPU its twin."""
+        return self.twins.of(tensor) if self.twins else tensor
+
+    def kept_on_device(self, columns: Columns) -> Any:
+        """Columns that many minibatches are to be taken from."""
+        if not self.twins:
+            return columns
+        return {name: DeviceColumn(tensor.to(self.twins.device)) for name, tensor in as_batch(columns).items()}
 
     @property
     def updates(self) -> int:
@@ -285,7 +304,14 @@ class Learner(Algorithm):
         self.rewards.returns[rows] = 0
         self.memory.abandon(rows)
 
+    def load_weights(self, weights: Columns) -> None:
+        super().load_weights(weights)
+        if self.twins:
+            self.twins.send()
+
     def weights(self) -> Columns:
+        if self.twins:
+            self.twins.fetch()
         moments = {
             f"{name}.{part}": array for name, own in self.statistics.items() for part, array in own.learned().items()
         }
@@ -309,8 +335,15 @@ class Learner(Algorithm):
         rates = [optimizer.lr.item() for optimizer in self.optimizers]
         return ({"lr": float(f"{rates[0]:.7g}")} if rates else {}) | self.hyper.scheduled | means
 
+    def get_state(self) -> dict[str, Any]:
+        if self.twins:
+            self.twins.fetch()
+        return super().get_state()
+
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
+        if self.twins:
+            self.twins.send()
         self.hyper.advance(self.progress.frame)
         if self.progress.trained_at:
             self._set_rates()

@@ -119,7 +119,8 @@ class OffPolicy(Learner):
         """Only training reads a target net or changes the online one, so the target can catch up just before it."""
         for index, (target, net) in enumerate(self._targets, start=1):
             if passed := self._periods_passed(index, self.progress.frame, net.update_frequency):
-                target.follow(1 - (1 - net.polyak_coef) ** passed if net.update_type == "polyak" else 1.0)
+                fraction = 1 - (1 - net.polyak_coef) ** passed if net.update_type == "polyak" else 1.0
+                target.follow(fraction, self.live)
         super().refresh_and_learn()
 
     def _periods_passed(self, index: int, now: int, length: int) -> int:

@@ -59,7 +59,7 @@ class NetSettings(ScheduledSettings):
     polyak_coef: Fraction = 0.005
     """The online net's weight in a polyak update."""
     gpu: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"
-    """Nets run on the CPU. `true` says so in a notice."""
+    """Whether to train on a CUDA GPU, if there is one. `auto` does with convolutional and wide nets."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """That of convolutions and large hidden layers. Weights, heads and losses are always float32."""
 
