@@ -270,3 +270,9 @@ def test_keys_without_effect_are_named(caplog):
     assert list(settings(memory_rows=4, rampancy_rounds=[1, 2]).idle_keys()) == ["memory_rows", "rampancy_rounds"]
     tpg(selection="max")
     assert "selection" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["population", "registers", "memory_rows"])
+def test_what_cannot_fit_in_memory_is_refused(key):
+    with pytest.raises(SpecError, match=rf"^algorithm\.{key}: .* GB"):
+        tpg(memory_writes="cauchy", **{key: 10**12})

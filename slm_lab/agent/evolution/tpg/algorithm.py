@@ -16,6 +16,7 @@ from slm_lab.agent.evolution.tpg.selection import pick_champion, rank
 from slm_lab.agent.evolution.tpg.settings import TPGSettings
 from slm_lab.agent.evolution.tpg.statistics import describe
 from slm_lab.agent.evolution.tpg.variation import Breeder
+from slm_lab.compute.memory import require_memory
 from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError, show
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # With other values of these, the same programs would play differently.
 RULES = ("registers", "keep_registers", "real_actions", "pack_rgb", "memory_writes", "memory_rows")
+_ROWS = 256  # the most that play at once, unless `num_envs` says otherwise
 
 
 class TPG(Evolution):
@@ -36,6 +38,7 @@ class TPG(Evolution):
     def __init__(self, settings: TPGSettings, context: Context) -> None:
         super().__init__(settings, context)
         self.machine, self.rng = Machine(settings, [group.actions for group in context.groups]), context.rng("breeding")
+        self._require_room()
         self.graph = Breeder(settings, self.machine, Graph.empty(), self.rng).found()
         teams, tasks = self.graph.teams, len(context.envs)
         self.scores, self.spread = np.zeros((2, teams, tasks))  # each team's mean, and its squared deviations from it
@@ -106,6 +109,18 @@ class TPG(Evolution):
                 evolved = f"it evolved for {show(theirs['tasks'])}"
                 raise SpecError(f"the saved champion does not fit {group.env_name}, with {task}: {evolved}")
         super().load_weights(weights)
+
+    def _require_room(self) -> None:
+        """By the first generation's mean sizes. An instruction is 16 bytes, and selection makes two copies of it."""
+        own = self.settings
+        learners = own.population * (2 + own.initial_team_size) // 2
+        lines = (own.initial_program_size + own.initial_action_program_size * bool(self.machine.outputs)) // 2 + 1
+        pairs = own.population**2 * (len(self.context.envs) + 1) if own.selection.startswith("pareto") else 0
+        what = f"{own.population:,} teams, with about {learners * lines:,} instructions,"
+        require_memory(3 * 16 * learners * lines + pairs, what, "algorithm", "population")
+        cells = own.registers * (own.initial_team_size + own.memory_rows * bool(own.memory_writes))
+        key = "memory_rows" if own.memory_writes and own.memory_rows > own.registers else "registers"
+        require_memory(8 * cells * _ROWS, f"the registers and memories of {_ROWS} individuals", "algorithm", key)
 
     def _record(self, scores: np.ndarray) -> None:
         """Welford's update, under which equal scores stay exactly equal."""
