@@ -60,3 +60,18 @@ def test_nets_that_cannot_fit_are_refused_before_they_are_built(limit, agent, ke
     limit.write_text(str(10**8))
     with pytest.raises(slm_lab.SpecError, match=f"agent.{key}: to be trained, .* parameters need"):
         session_of(blocks("PPO", "CartPole-v1", agent=agent, body={"num": 20_000}))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key"),
+    [
+        ({"name": "NES", "population": 10**7}, "population"),
+        ({"name": "NES", "strategy": "snes", "hid_layers": [1000, 1000]}, "hid_layers"),
+        ({"name": "NES", "hid_layers": [64, 64]}, "strategy"),
+        ({"name": "TPG", "population": 10**5}, "population"),
+    ],
+)
+def test_a_population_that_cannot_fit_is_refused(limit, algorithm, key):
+    limit.write_text(str(10**8))
+    with pytest.raises(slm_lab.SpecError, match=f"agent.algorithm.{key}: .* need"):
+        session_of({"agent": {"algorithm": algorithm}, "env": {"name": "CartPole-v1", "max_generation": 1}})

@@ -9,13 +9,14 @@ from slm_lab.agent.context import Context
 from slm_lab.agent.evolution.base import Evolution, Genomes
 from slm_lab.agent.evolution.nes.compressor import Compressor
 from slm_lab.agent.evolution.nes.controller import NetController, layer_sizes, layer_widths
-from slm_lab.agent.evolution.nes.search import Search, block_sizes
+from slm_lab.agent.evolution.nes.search import Search, block_sizes, population_size
 from slm_lab.agent.evolution.nes.settings import NESSettings
 from slm_lab.compute.memory import require_memory
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError, under
 
 _MATRIX_COPIES = 3  # at once, while a covariance grows or is saved
+_CANDIDATE_COPIES = 4  # the noise, the steps, and two while they are joined and added to the mean
 
 
 class NES(Evolution):
@@ -120,8 +121,13 @@ class NES(Evolution):
     def _check_size(self) -> None:
         settings = self.settings
         inputs = settings.compressor.max_centroids if settings.compressor else self.context.states.width
-        size = max(block_sizes(settings, layer_sizes(settings, inputs, self.context.actions)))
+        layers = layer_sizes(settings, inputs, self.context.actions)
+        size = max(block_sizes(settings, layers))
         if settings.strategy != "snes":
             fewer = "a lower max_centroids" if settings.compressor else "a compressor"
             what = f'a full covariance is too large. Use "snes", smaller hid_layers or {fewer}: {size:,} parameters'
             require_memory(_MATRIX_COPIES * 8 * size**2, what, "strategy")
+        count, parameters = population_size(settings, size), sum(layers)
+        key = "hid_layers" if parameters > count else "population" if settings.population else "rescale_popsize"
+        what = f"{count:,} candidates of {parameters:,} parameters"
+        require_memory(_CANDIDATE_COPIES * 8 * count * parameters, what, key)
