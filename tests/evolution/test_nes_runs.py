@@ -64,7 +64,7 @@ def test_it_learns_from_screens_and_shows_its_dictionary(subtract, tmp_path):
 
 
 def test_a_recurrent_net_remembers_under_a_mask(tmp_path):
-    algorithm = {"strategy": "snes", "recurrent": True, "episodes": 4, "population": 20}
+    algorithm = {"strategy": "snes", "recurrent": True, "episodes": 4, "population": 20, "sigma_init": 0.2}
     assert final_return(finished(evolving("Recall", 60, algorithm, hybrid=True), tmp_path)) > 0.9
     assert not list(dictionary(Run(tmp_path)))
 
