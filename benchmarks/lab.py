@@ -49,6 +49,19 @@ def train_once(file: str, name: str, settings: dict[str, Any], out: Path, cwd: P
     return json.loads(summary.read_text())["sessions"][0]
 
 
+def peers_python(name: str = "peers") -> str:
+    """A venv with what `<name>.txt` lists, set up on first use. `peers` has the lab's torch and environments."""
+    listing = ROOT / "benchmarks" / f"{name}.txt"
+    venv, wanted = listing.with_name(f".{name}"), listing.read_text()
+    python, stamp = str(venv / "bin" / "python"), venv / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        subprocess.run([sys.executable, "-m", "venv", str(venv.resolve())], check=True)
+        pins = ["-c", str(ROOT / "constraints.txt")] if name == "peers" else []
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", str(listing), *pins], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
 def print_table(rows: list[dict[str, str]]) -> None:
     """As Markdown, for the docs."""
     for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from typing import Any
 
-from lab import ROOT, print_table, run_lab, timed
-from speed import HERE, peers_python
+from lab import peers_python, ROOT, print_table, run_lab, timed
+from speed import HERE
 
 FILE, NAME = "spec/search.json", "ppo_cartpole_search"
 SEEDS, EVALUATIONS = 4, 5

@@ -5,30 +5,17 @@ python benchmarks/speed.py [CASE ...]
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from lab import ROOT, print_table, run_lab, timed
+from lab import ROOT, peers_python, print_table, run_lab, timed
 
 HERE = Path(__file__).resolve().parent
 FILE = "spec/benchmark.json"
 NAMES = {"sb3": "SB3", "sbx": "SBX"}
-
-
-def peers_python() -> str:
-    """The peers' own venv, set up on first use, with the lab's versions of torch and the environments."""
-    venv, wanted = HERE / ".peers", (HERE / "peers.txt").read_text()
-    python, stamp = str(venv / "bin" / "python"), venv / "installed.txt"
-    if not stamp.exists() or stamp.read_text() != wanted:
-        subprocess.run([sys.executable, "-m", "venv", str(venv)], check=True)
-        pins = ["-r", str(HERE / "peers.txt"), "-c", str(ROOT / "constraints.txt")]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
-        stamp.write_text(wanted)
-    return python
 
 
 def run_peer(library: str, threads: int, spec: dict[str, Any], share: int = 1) -> tuple[float, float]:

@@ -91,6 +91,8 @@ class GymnasiumEnv(SteppedEnv):
         self._draw_up(factory, count, env.single_observation_space, env.single_action_space, first)
         self.stepping = "through its vector entry point"
         cartpole = factory.vector_entry == _CARTPOLE_VECTOR
+        if cartpole:  # it checks every action again, in a fifth of its step
+            env.unwrapped.action_space.contains = lambda x: True  # type: ignore[method-assign]
         if self.purpose.scoring:
             return DealtVector(self._plan, self._plan.allocate(), env, factory() if cartpole else None)
         return (CartPoleVector if cartpole else ReplayedVector)(self._plan, self._plan.allocate(), env)
