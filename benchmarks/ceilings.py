@@ -12,7 +12,6 @@ import gymnasium
 from lab import ROOT, peers_python, print_table, run_lab, timed
 
 import slm_lab
-from slm_lab.env.gymnasium.copies import Copies
 
 FILE, CASE = "spec/benchmark.json", "bench_ppo_cartpole"
 QUIET = {"meta.seed": 0, "meta.eval_frequency": None, "meta.eval_episodes": 1}
@@ -56,8 +55,7 @@ def overhead(bodies: int, ticks: int = 20_000) -> dict[str, str]:
     blocks = {"agent": {"algorithm": {"name": "__main__:Idle"}}, "env": env, "body": {"num": bodies}}
     session = slm_lab.Session(slm_lab.Spec.parse(blocks))
     session.begin()
-    assert isinstance(copies := session.envs[0]._stepper, Copies)
-    copies.step = lambda: bodies
+    session.envs[0]._stepper.step = lambda: bodies  # the environment does nothing either
     times = []
     for _ in range(3):
         started = time.perf_counter()

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from typing import Any
 
-from lab import peers_python, ROOT, print_table, run_lab, timed
+from lab import ROOT, peers_python, print_table, run_lab, timed
 from speed import HERE
 
 FILE, NAME = "spec/search.json", "ppo_cartpole_search"

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
+from slm_lab.agent.evolution.nes.settings import CompressorSettings
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, LayerSettings
 from slm_lab.agent.schedules import Schedule
@@ -74,6 +75,7 @@ def render() -> str:
         table("### agent.init_from", StartSettings, note=str(StartSettings.__doc__)),
         "## agent.algorithm\n\n`name` is one of these, or `module:Class`.",
         *components(ALGORITHMS, ["name"]),
+        table("### NES: compressor", CompressorSettings, note=str(CompressorSettings.__doc__)),
         "## agent.memory\n\n`name` is one of these, or `module:Class`.",
         *components(MEMORIES, ["name"]),
         table(

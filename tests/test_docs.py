@@ -22,7 +22,7 @@ def fenced(page, language):
 
 
 def test_the_reference_is_current():
-    render = runpy.run_path(DOCS / "make_reference.py")["render"]
+    render = runpy.run_path(str(DOCS / "make_reference.py"))["render"]
     assert (DOCS / "spec-reference.md").read_text() == render(), "run: python docs/make_reference.py"
 
 

@@ -28,6 +28,8 @@ class Factory:
     def __init__(self, settings: GymnasiumSettings, repeats_seeds: bool = False) -> None:
         self.name, self.kwargs, self.max_t = settings.name, settings.kwargs, settings.max_t
         self.source = find_env(settings.name)
+        if atari.is_atari(self.source) and isinstance(skips := self.kwargs.get("frameskip"), list):
+            self.kwargs = self.kwargs | {"frameskip": tuple(skips)}  # a range, which JSON can give only as a list
         self.atari: dict[str, Any] | None = None  # the arguments of preprocessed Atari
         self._consoles: dict[int, Any] | None = {} if repeats_seeds and atari.is_atari(self.source) else None
         single: Any
