@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import slm_lab
 from slm_lab.cli.main import app
 from slm_lab.workers.local_ray import LocalNode
+from tests.evolution.climber import climbing
 from tests.search.support import hashes, rows, search, started, table, wait_for, without_report
 from tests.support import blocks, session_of, write_spec
 
@@ -104,6 +105,12 @@ def test_two_nodes_give_the_local_results_though_a_worker_and_a_node_are_lost(tm
         local = search(gated(gate, agent=start, leaders=0) | space, "local search")
         assert went_back_to(frames) == [150] and hashes(remote) == hashes(local)
         assert table(Path("ray search")) == table(Path("local search"))
+
+        monkeypatch.setattr("slm_lab.rollout.generations.Generations._play_here", None)  # all is played on the cluster
+        remote = slm_lab.Trial(slm_lab.Spec.parse(climbing(num_envs=4, meta={"executor": "ray"})), "ray evolved").run()
+    monkeypatch.undo()
+    with without_report():
+        assert hashes(remote) == hashes(session_of(climbing(num_envs=4), tmp_path / "evolved").run())
     assert not list((tmp_path / "nodes").iterdir())
 
 

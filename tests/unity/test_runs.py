@@ -33,6 +33,16 @@ def test_two_teams_learn_from_exactly_the_rewards_that_were_sent(stage, tmp_path
     assert len(sent) > 100
 
 
+def test_an_evolving_individual_plays_all_the_agents_of_a_player_of_its_own(stage, tmp_path):
+    agent = {"algorithm": {"name": "NES", "population": 2}}
+    spec = spec_of(stage.env(max_frame=None, max_generation=1), meta={"eval_episodes": 1}) | {"agent": agent}
+    session = trained(spec, tmp_path / "run")
+    rows = [body.train_df.iloc[0] for body in session.aeb_space.bodies]
+    assert [row["epi"] for row in rows] == [2] * 12
+    assert rows[0]["fitness_mean"] == pytest.approx(sum(row["total_reward"] for row in rows) / 12)
+    assert not stage.survivors()
+
+
 def test_one_agent_in_unity_and_gymnasium_at_once(stage, tmp_path):
     envs = [stage.env(max_frame=1000), {"name": "tests.unity.tasks:Platform", "max_frame": 1000}]
     session = trained(spec_of(envs[0], meta={"eval_episodes": 3}) | {"agent": PPO, "env": envs}, tmp_path / "run")

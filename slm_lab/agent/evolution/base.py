@@ -1,9 +1,10 @@
 """What evolutionary algorithms have in common: they offer candidates, and take their returns."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
 from slm_lab.agent.context import Context
@@ -26,7 +27,7 @@ FITNESS: dict[str, Callable[..., Any]] = {
 
 
 class EvolutionSettings(AlgorithmSettings):
-    episodes: Count = 1
+    episodes: Annotated[Count, Field(le=10_000)] = 1
     """Episodes that score an individual in each environment. All of a generation get the same seeds."""
     random_steps: Whole = 0
     """Random actions that open each scoring episode. Their rewards count, and so do they towards `env.max_t`."""
