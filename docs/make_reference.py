@@ -17,6 +17,7 @@ from slm_lab.agent.start import StartSettings
 from slm_lab.compute import optimizers
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.base import EnvSettings
+from slm_lab.env.ecology.settings import EcologySettings
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.pettingzoo.settings import PettingZooSettings
 from slm_lab.env.unity.settings import UnitySettings
@@ -66,6 +67,7 @@ def render() -> str:
         table("### kind: gymnasium", GymnasiumSettings, EnvSettings.model_fields),
         table("### kind: pettingzoo", PettingZooSettings, EnvSettings.model_fields),
         table("### kind: unity", UnitySettings, EnvSettings.model_fields),
+        table("### kind: ecology", EcologySettings, EnvSettings.model_fields, str(EcologySettings.__doc__)),
         table("## body", BodySettings),
         table("## meta", MetaSettings),
         table("### meta.objective", Objective, note=str(Objective.__doc__)),

@@ -8,6 +8,7 @@ import torch
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.step import Batch, Columns, Step
 from slm_lab.space.group import Group
+from slm_lab.spec.errors import RunError
 
 if TYPE_CHECKING:
     from slm_lab.agent.algorithm.learner import Learner
@@ -46,6 +47,9 @@ class Actor:
             np.multiply(left, group.assembler.length[:, None] > 0, out=self._inputs[net.carry_key])
         decision = group.decision
         for name, column in self._run(group.rows.percept).items():
+            if name == "log_policy":
+                group.log_policy[...] = column
+                continue
             if name not in decision:
                 decision[name] = np.zeros_like(column)
             decision[name][...] = column
@@ -54,6 +58,11 @@ class Actor:
         with torch.no_grad():
             batch = self._learner.reader.read(batch)
             decision = self._learner.act(batch, batch.get("noise"))
+            if self._group.log_policy is None:
+                decision.pop("log_policy", None)
+            elif "log_policy" not in decision:
+                name = type(self._learner).__name__
+                raise RunError(f'{self._group.env_name} scores policies, so {name}.act must return "log_policy" too')
             for net in self._carriers:
                 if f"next_{net.carry_key}" not in batch:
                     net(batch)  # a critic keeps its memory up too

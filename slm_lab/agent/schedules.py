@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import BeforeValidator, ConfigDict, SerializeAsAny, model_validator
@@ -117,9 +117,10 @@ class Hyper(nn.Module):
 
 
 class LRScheduler(Settings):
-    """`LinearToZero`, or a scheduler of `torch.optim.lr_scheduler` with its own arguments. Steps count frames."""
+    """`LinearToZero`, `LinearByAge`, or one of `torch.optim.lr_scheduler` with its arguments. Steps count frames."""
 
     model_config = ConfigDict(extra="allow")
+    by_age: ClassVar[bool] = False  # whether frames count from the start of each learner's life
 
     name: str
 
@@ -156,6 +157,19 @@ class LinearToZero(LRScheduler):
         return lambda frame: lr * max(1 - frame / last, 0.0)
 
 
+class LinearByAge(LRScheduler):
+    model_config = ConfigDict(extra="forbid")
+    by_age = True
+
+    age: Count
+    """The frames of a learner's own life in which the learning rate would fall to 0."""
+    min_lr: NonNegative = 0.0
+    """The rate at which it stops falling."""
+
+    def rate(self, lr: float) -> Callable[[int], float]:
+        return lambda age: max(lr * (1 - age / self.age), min(self.min_lr, lr))
+
+
 # These are driven by a metric, a Python function or other schedulers, not by a frame count.
 _NOT_BY_FRAME = {"LRScheduler", "ReduceLROnPlateau", "LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler"}
 
@@ -163,12 +177,13 @@ _NOT_BY_FRAME = {"LRScheduler", "ReduceLROnPlateau", "LambdaLR", "Multiplicative
 def _parse_scheduler(block: Any) -> Any:
     if not isinstance(block, dict) or "name" not in block:
         return block
-    name, known = str(block["name"]), {"LinearToZero", *torch.optim.lr_scheduler.__all__} - _NOT_BY_FRAME
+    own = {kind.__name__: kind for kind in (LinearToZero, LinearByAge)}
+    name, known = str(block["name"]), {*own, *torch.optim.lr_scheduler.__all__} - _NOT_BY_FRAME
     if name not in known:
         problem = "cannot follow a frame count" if name in _NOT_BY_FRAME else "is no scheduler"
         raise SpecError(f"{show(name)} {problem}. {suggest(name, known)}", "name")
-    if name == "LinearToZero":
-        return LinearToZero.parse(block)
+    if name in own:
+        return own[name].parse(block)
     arguments = inspect.signature(getattr(torch.optim.lr_scheduler, name)).parameters.keys() - {
         "optimizer",
         "last_epoch",

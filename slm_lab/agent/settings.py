@@ -14,7 +14,7 @@ from slm_lab.agent.start import StartSettings
 from slm_lab.compute.hardware import has_fast_bfloat16
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError, show, under
-from slm_lab.spec.settings import AS_LIST, Settings, with_defaults
+from slm_lab.spec.settings import AS_LIST, Count, Settings, with_defaults
 
 # Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
 _HEAVY = 2**23
@@ -37,6 +37,8 @@ class AgentSettings(Settings):
     """Glob patterns over the names of a PettingZoo environment's agents, or of Unity's behaviours."""
     share_weights: bool = True
     """With false, each body has its own weights, optimiser state and experience."""
+    init_pool: Count | None = None
+    """Where bodies have their own weights: each life starts from one of this many sets. By default, from a new one."""
     init_from: StartSettings | None = None
     """A run whose weights to start from. What this block leaves out of `algorithm` and `net` is that run's."""
     frozen: bool = False
@@ -69,6 +71,8 @@ class AgentSettings(Settings):
         agent = validate(block)
         if isinstance(block, Mapping):
             agent._given = dict(block)
+            if agent.init_pool and (agent.share_weights or agent.init_from or not agent.net):
+                raise SpecError("needs nets, share_weights false, and no init_from", "init_pool")
             ALGORITHMS.find(agent.algorithm.name).check_settings(agent)
         return agent
 

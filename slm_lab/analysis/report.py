@@ -12,7 +12,7 @@ import pandas as pd
 from slm_lab.analysis.page import Block, Plot
 from slm_lab.analysis.plots import render
 from slm_lab.analysis.run import Run
-from slm_lab.analysis.sections import comparison, evolution, learning, provenance, scores, search, training
+from slm_lab.analysis.sections import comparison, ecology, evolution, learning, provenance, scores, search, training
 from slm_lab.analysis.tables import curves_table, metrics_table
 from slm_lab.storage.files import write_atomically
 
@@ -40,10 +40,15 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
         "Evolution": lambda: evolution.evolution(own),
         "Metrics": lambda: scores.metrics(own, metrics),
         "Bodies": lambda: learning.bodies(own),
+        "Population": lambda: ecology.population(own, rivals),
+        "Evolved rewards": lambda: ecology.rewards(own, rivals),
         "Losses and schedules": lambda: training.training(own),
         "Sessions": lambda: provenance.sessions(own),
         "Spec": lambda: provenance.spec(own),
     }
+    # An ecology has no returns to show or compare.
+    for title in ("Comparison", "Learning", "Bodies") if ecology.is_ecology(own) else ("Population", "Evolved rewards"):
+        del contents[title]
     sections, images = {}, {}
     for title, section in contents.items():
         blocks: list[Block] = []

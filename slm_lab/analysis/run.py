@@ -13,6 +13,7 @@ import pandas as pd
 from slm_lab.spec.errors import SpecError
 
 BODY = ["a", "e", "b"]
+LIFE_COLUMNS = ["life", "age", "policy_score"]  # that an ecology's evaluations have
 Entry = dict[str, Any]  # a session, as the summary has it
 
 
@@ -59,6 +60,7 @@ class Run:
         """Of every trial and session."""
         columns = ["episodes", "total_reward", "opt_step"]
         rows = self._read_sessions("eval", self.sessions, columns)
+        columns += [name for name in LIFE_COLUMNS if name in rows and "policy_score" in rows]
         return rows[["trial", "session", "seed", "confirmation", *BODY, "frame", *columns]]
 
     @cached_property
@@ -119,8 +121,11 @@ class Run:
         label = f"{agent.get('name') or agent['algorithm']['name']} in {self.block('env', e)['name']}"
         return label if len(self.pairs) == 1 else f"({a}, {e}) {label}"
 
+    def session_table(self, entry: Entry, table: str) -> pd.DataFrame:
+        return _read_csv(self.path / f"t{entry['trial']}" / f"s{entry['session']}" / f"{table}.csv")
+
     def _read_sessions(self, table: str, entries: Sequence[Entry], columns: Sequence[str]) -> pd.DataFrame:
-        parts = [_read_csv(self.path / f"t{own['trial']}" / f"s{own['session']}" / f"{table}.csv") for own in entries]
+        parts = [self.session_table(own, table) for own in entries]
         owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         rows = _joined(parts, [*BODY, "frame"], columns)
         for key in ("trial", "session", "seed"):

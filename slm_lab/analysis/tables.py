@@ -14,7 +14,7 @@ METRICS = ["strength", "max_strength", "final_strength", "sample_efficiency", "t
 
 def curves_table(run: Run) -> pd.DataFrame:
     """A row per trial, session, body and evaluation."""
-    rows = run.evaluations[["trial", "session", "seed", *BODY, "frame", "episodes", "total_reward"]]
+    rows = run.evaluations.drop(columns=["confirmation", "opt_step"])
     return rows.astype({"episodes": "Int64"})
 
 

@@ -1,6 +1,7 @@
 """What each mode prints."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -60,6 +61,13 @@ def describe(mode: str, result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def describe_population(figures: Mapping[str, Any]) -> str:
+    if figures["extinct"]:
+        return f"extinct after {figures['lives']:,} lives, so there is no policy score"
+    score = "" if figures["policy_score"] is None else f", policy score {figures['policy_score']:.3f}"
+    return f"population {figures['population']:,}, generation {figures['generation']:.1f}{score}"
+
+
 def _built(found: dict[str, Any]) -> list[str]:
     lines = ["Resolved spec:", json.dumps({found["name"]: found["spec"]}, indent=2, ensure_ascii=False), ""]
     for group in found["groups"]:
@@ -97,6 +105,8 @@ def _session(entry: dict[str, Any]) -> list[str]:
     if "checkpoint" in entry:
         about = f"its {entry['checkpoint']} policy, from frame {entry['checkpoint_frame']:,}"
     lines = [f"Session {entry['session']}, seed {entry['seed']}: {about}"]
+    if "extinct" in entry:
+        return [*lines, f"  {describe_population(entry).capitalize()}"]
     for body in bodies[:MAX_BODIES]:
         score = "it took no part in the evaluation"
         if body["eval_return"] is not None:

@@ -10,6 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from slm_lab.cli.printing import describe_population
 from slm_lab.experiment.progress import FIGURES, BodyProgress, Progress
 from slm_lab.experiment.runner import Job, Update
 
@@ -92,6 +93,9 @@ class Display(logging.Handler):
         )
 
     def _print_lines(self, title: str, progress: Progress) -> None:
+        if progress.figures:
+            _, spent, total, unit = progress.envs[0]
+            self._console.print(f"{title}: {unit} {spent:,} of {total:,}, {describe_population(progress.figures)}")
         for body in progress.bodies:
             _, spent, total, unit = progress.envs[body.aeb[1]]
             figures = "".join(f", {name} {cell}" for name, cell in _cells(body).items() if cell)
@@ -102,6 +106,8 @@ def _panel(title: str, progress: Progress) -> list[RenderableType]:
     bars = Table.grid(padding=(0, 2))
     for name, spent, total, unit in progress.envs:
         bars.add_row(Text(name), ProgressBar(total, spent, width=30), f"{spent:,} of {total:,} {unit}s")
+    if progress.figures:
+        return [Text(title, style="bold"), bars, Text(describe_population(progress.figures))]
     table = Table("body", box=None, header_style="dim", pad_edge=False)
     for name in FIGURES:
         table.add_column(name, justify="right", min_width=8)

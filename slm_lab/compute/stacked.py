@@ -13,6 +13,8 @@ from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.functional import Batch, Functional
 from slm_lab.compute.step import Columns, Step, as_batch
 
+Traces = dict[tuple[str, int], tuple[Callable[..., object], list[int]]]  # by fingerprint and width
+
 
 class StackedStep:
     """`function` of one module, traced and then run under `vmap` over `width` places.
@@ -29,10 +31,12 @@ class StackedStep:
         example: Columns,
         width: int,
         compiler: Compiler | None,
+        traces: Traces,
+        compiled: bool = True,
     ) -> None:
+        """Tracing is spared if `traces` has its like. It counts as the compiler's time, even if not `compiled`."""
         started = time.perf_counter()
         self._single = Functional(name, example_owner, function, as_batch(example))
-        graph, changed = _trace(self._single)
         holder, arrays = nn.Module(), {}
         for index, (role, tensor) in enumerate(zip(self._single.roles, self._single.arguments, strict=True)):
             holder.register_buffer(
@@ -43,8 +47,11 @@ class StackedStep:
             {name: array for (role, name), array in arrays.items() if role == wanted}
             for wanted in ("state", "batch", "result")
         )
+        if (key := (self._single.digest, width)) not in traces:
+            graph, changed = _trace(self._single)
+            traces[key] = _stack(graph, list(holder.buffers())), changed
+        stacked_graph, changed = traces[key]
         self._changed = [name for role, name in (self._single.roles[index] for index in changed) if role == "state"]
-        stacked_graph = _stack(graph, list(holder.buffers()))
         if compiler:
             compiler.seconds += time.perf_counter() - started
 
@@ -52,7 +59,7 @@ class StackedStep:
             stacked_graph(*holder._buffers.values())
             return {}
 
-        self._step = Step(f"{name} × {width}", holder, run, {}, compiler)
+        self._step = Step(f"{name} × {width}", holder, run, {}, compiler if compiled else None)
 
     def load(self, place: int, state: Mapping[str, np.ndarray]) -> None:
         for name, stacked in self.state.items():

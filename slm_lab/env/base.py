@@ -25,7 +25,7 @@ class EnvSettings(Settings):
     name: str = Field(min_length=1)
     """A registry id, `module:id` to import a module first, or `module:Class` or `module:factory`."""
     kind: str = "gymnasium"
-    """gymnasium, pettingzoo, unity, or for offline learning with no live environment, dataset."""
+    """gymnasium, pettingzoo, unity, ecology, or for offline learning with no live environment, dataset."""
     max_frame: Count | None = None
     """The budget, in steps of single copies, summed over all copies. It is required, unless `max_generation` is set."""
     max_generation: Count | None = None
@@ -147,6 +147,11 @@ class Env:
         if self._aeb_space:
             self._aeb_space.add(group)
 
+    @property
+    def spent(self) -> bool:
+        """Whether it is done for good."""
+        return self.clock.spent
+
     def locate(self) -> str:
         return f"environment {self.e} ({self.settings.name}), frame {self.clock.frame}"
 
@@ -185,6 +190,7 @@ ENV_KINDS = Registry(
     Env,
     {
         "dataset": "slm_lab.env.recorded.env:DatasetEnv",
+        "ecology": "slm_lab.env.ecology.env:EcologyEnv",
         "gymnasium": "slm_lab.env.gymnasium.env:GymnasiumEnv",
         "pettingzoo": "slm_lab.env.pettingzoo.env:PettingZooEnv",
         "unity": "slm_lab.env.unity.env:UnityEnv",

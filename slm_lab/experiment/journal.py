@@ -1,4 +1,4 @@
-"""A session's three tables: rows go to each body's log and to disk together."""
+"""A session's tables: rows go to each body's log and to disk together."""
 
 import logging
 import shutil
@@ -12,6 +12,7 @@ import numpy as np
 
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.compute.compiler import Compiler
+from slm_lab.env.habitat import Habitat
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS, GroupLog
 from slm_lab.space.rows import Columns
@@ -60,16 +61,25 @@ class Stopwatch:
 
 
 class Journal:
-    """Writes `train.csv`, `eval.csv` and `episodes.csv`. Episodes are not kept in memory."""
+    """Writes `train.csv`, `eval.csv` and `episodes.csv`. Episodes and a habitat's own tables are only on disk."""
 
     def __init__(
-        self, path: Path, aeb_space: AEBSpace, algorithms: Sequence[Algorithm], watch: Stopwatch, tensorboard: bool
+        self,
+        path: Path,
+        aeb_space: AEBSpace,
+        algorithms: Sequence[Algorithm],
+        watch: Stopwatch,
+        tensorboard: bool,
+        habitat: Habitat | None = None,
     ) -> None:
         self._logs, self._algorithms, self._watch = aeb_space.logs, algorithms, watch
         self._info_keys = list(dict.fromkeys(key for group in aeb_space.groups for key in group.info_keys))
         self._unseen = set(self._info_keys)
         columns = {"train": TRAIN_COLUMNS, "eval": EVAL_COLUMNS, "episodes": EPISODE_COLUMNS}
         self._tables = {name: Table(path / f"{name}.csv", [*own, *self._info_keys]) for name, own in columns.items()}
+        self._habitat = habitat
+        if habitat:
+            self._tables |= {name: Table(path / f"{name}.csv", own) for name, own in habitat.tables.items()}
         self.paths = [table.path for table in self._tables.values()]
         self._last_point = [[0, 0.0] for _ in range(aeb_space.shape[1])]  # each environment's frame and seconds
         self._board_path = path / "tensorboard" if tensorboard else None
@@ -112,6 +122,17 @@ class Journal:
             if rows := own.take_episodes():
                 self._tables["episodes"].append(rows)
                 self._unseen -= {key for key in own.group.info_keys if not np.isnan(rows[key]).all()}
+
+    def write_habitat(self, closing: bool = False) -> None:
+        """Only the first call that is `closing` adds the rows of a run's end."""
+        for name, rows in self._habitat.take_rows(closing).items() if self._habitat else ():
+            self._tables[name].append(rows)
+        self._habitat = None if closing else self._habitat
+
+    def write_scores(self, frame: int, occupants: Columns) -> None:
+        for own in self._logs:
+            scores = {name: column[own.group.slots] for name, column in occupants.items()}
+            self._write("eval", own.add_scores(scores | self._stamp(own, frame)))
 
     def write_train(self, envs: Sequence[int]) -> None:
         """A log point for each body in these environments, unless it has one at this frame."""

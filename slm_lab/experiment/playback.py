@@ -6,15 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from slm_lab.agent.context import UnforeseenError
 from slm_lab.agent.start import pick_bodies
 from slm_lab.compute.compiler import torch_settings
 from slm_lab.env.base import Purpose
+from slm_lab.env.habitat import Habitat
+from slm_lab.experiment.habitats import Visit, has_habitat
 from slm_lab.experiment.record import versions
 from slm_lab.experiment.resolve import EVAL_MAX_T
-from slm_lab.experiment.spec import Spec
+from slm_lab.experiment.resume import check_changes
+from slm_lab.experiment.runner import saved_starts
+from slm_lab.experiment.session import Session
+from slm_lab.experiment.spec import Spec, load_run_spec
 from slm_lab.rollout.evaluation import Evaluator, score_bodies
 from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
 from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
@@ -24,7 +29,7 @@ from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError, SpecError, under
 from slm_lab.storage.archive import FORMAT
 from slm_lab.storage.files import write_atomically
-from slm_lab.storage.saved_run import SavedRun
+from slm_lab.storage.saved_run import SavedRun, session_path
 from slm_lab.workers.process import usable_cores
 
 log = logging.getLogger(__name__)
@@ -40,16 +45,26 @@ class Playback:
 
     def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
         """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes."""
+        if has_habitat(self._spec):
+            self._require_own_world(episodes, seed)
+            log.info("An ecology plays no evaluation. These are the policy scores at which its sessions stand.")
+            return self._summary("eval", self._entries)
         episodes = episodes or self._spec.meta.final_eval_episodes or self._spec.meta.eval_episodes
         return self._play("eval", episodes, seed, None, lambda evaluator, _, own: evaluator.run(own))
 
     def enjoy(self, episodes: int | None, seed: int | None, video: Path | None, out: Path | None) -> dict[str, Any]:
         """Show episodes in a window, or record them. With no display and no `video`, that is a new GIF in `out`."""
+        if has_habitat(self._spec):
+            self._require_own_world(episodes, seed)
         if video is None and has_display():
+            if has_habitat(self._spec):
+                return self._visit(lambda visit: visit.run(0, on_tick=lambda env: cast(Habitat, env).show()))
             return self._play("enjoy", episodes or 3, seed, "human", lambda evaluator, _, own: evaluator.run(own))
         names = ((out or self._run.path) / f"enjoy{f'_{number}' if number > 1 else ''}.gif" for number in count(1))
         path = video or next(name for name in names if not name.exists())
         check_video_path(path)
+        if has_habitat(self._spec):
+            return self._visit(lambda visit: record(visit, 0, path)) | {"files": [str(path)]}
         files = []
 
         def play(evaluator: Evaluator, e: int, own_seed: int) -> Columns:
@@ -81,6 +96,19 @@ class Playback:
                 write_atomically(files[-1], to_onnx(Policy(saved, packed, index)))
         picked = {key: entry[key] for key in ("trial", "session")} | {"checkpoint": policy["checkpoint"]}
         return self._summary("export", []) | picked | {"files": list(map(str, files))}
+
+    def _require_own_world(self, episodes: int | None, seed: int | None) -> None:
+        if episodes or seed is not None or self._checkpoint == "best":
+            raise SpecError("an ecology has only its last state, so it takes no --episodes, --seed or best checkpoint")
+        check_changes(load_run_spec(self._run.spec_file(self._entries[0]["trial"])), self._spec, resolved=False)
+
+    def _visit(self, watch: Callable[[Visit], object]) -> dict[str, Any]:
+        [entry], eager = self._entries, self._spec.replace(meta=self._spec.meta.replace(compile=False))
+        folder = session_path(self._run.path, entry["trial"], entry["session"])
+        with closing(Session(eager, index=entry["session"], processes=1, starts=saved_starts(folder))) as session:
+            watch(Visit(session, folder))
+            shown = {"checkpoint": "last", "checkpoint_frame": entry["frames"], "train_seconds": entry["train_seconds"]}
+            return self._summary("enjoy", [entry | session.summarize() | shown])
 
     def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
         spec, sessions = self._spec, []

@@ -1,6 +1,7 @@
 """How far a session has come, in a form that can be sent and shown."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from slm_lab.experiment.session import Session
 
@@ -24,6 +25,7 @@ class Progress(NamedTuple):
     envs: list[tuple[str, int, int, str]]  # each one's name, how much of its budget is spent, the budget and its unit
     bodies: list[BodyProgress]  # the first few
     more_bodies: int
+    figures: Mapping[str, Any] = {}  # of a population as a whole, in place of its bodies'
 
 
 def progress_of(session: Session) -> Progress:
@@ -33,6 +35,8 @@ def progress_of(session: Session) -> Progress:
         else (env.settings.name, env.clock.frame, env.clock.max_frame, "frame")
         for env in session.envs
     ]
+    if session.habitat:
+        return Progress(envs, [], 0, session.habitat.figures())
     bodies = [
         BodyProgress(body.aeb, body.seat, {title: body.latest(*source) for title, source in FIGURES.items()})
         for body in session.aeb_space.bodies[:MAX_BODIES]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from slm_lab.experiment.baggage import Baggage
+from slm_lab.experiment.habitats import Visit
 from slm_lab.experiment.progress import Progress, progress_of
 from slm_lab.experiment.session import Session, Starts
 from slm_lab.experiment.spec import Spec
@@ -124,9 +125,9 @@ class Runner:
                         if (yield update):
                             training.request_stop()
                     last.score, last.spec = _objective(session), session.spec.to_json()
-                    last.baseline = None if job.index else _measure_baseline(session)
+                    last.baseline = None if job.index or session.habitat else _measure_baseline(session)
                     if session.dev and not has_display():
-                        _record_gif(session, folder.parents[1] / "dev.gif")
+                        _record_gif(session, folder, folder.parents[1] / "dev.gif")
             except KeyboardInterrupt:
                 last = Update("interrupted")
             except Exception as error:
@@ -164,7 +165,10 @@ class RemoteRunner(Runner):
 
 
 def _objective(session: Session) -> float | None:
-    return session.meta.objective.value(session.aeb_space.bodies)
+    objective, habitat = session.meta.objective, session.habitat
+    if habitat and (habitat.extinct or objective.key in habitat.figures()):
+        return None if habitat.extinct else habitat.figures()[objective.key]
+    return objective.value(session.aeb_space.bodies)
 
 
 def _measure_baseline(session: Session) -> list[Any] | None:
@@ -178,7 +182,12 @@ def _measure_baseline(session: Session) -> list[Any] | None:
         return None
 
 
-def _record_gif(session: Session, path: Path) -> None:
+def _record_gif(session: Session, folder: Path, path: Path) -> None:
+    if session.habitat:
+        with closing(Session(session.spec, processes=1, starts=session.starts)) as copy:
+            record(Visit(copy, folder), session.seed, path)
+        log.info("There is no display, so the steps that would come next are in %s", path)
+        return
     evaluator = session.evaluator(0, 1, "rgb_array")
     evaluator.max_t = min(evaluator.max_t, MAX_GIF_PICTURES // 3)
     try:

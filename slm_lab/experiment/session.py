@@ -1,5 +1,6 @@
 """A session: one seed of one spec."""
 
+import math
 import secrets
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
@@ -11,10 +12,12 @@ from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler, torch_settings
 from slm_lab.dataset.fill import check_fit, fill
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
+from slm_lab.env.habitat import SCORE, Habitat
 from slm_lab.env.recorded.env import DatasetEnv, Standstill
 from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
 from slm_lab.experiment.evolving import check_evolution, evolver, generations
+from slm_lab.experiment.habitats import for_habitat
 from slm_lab.experiment.journal import Stopwatch
 from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec
@@ -28,6 +31,7 @@ from slm_lab.space.rows import Columns
 from slm_lab.space.seating import matches
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError, SpecError, show, suggest, under
+from slm_lab.storage.state import restore
 from slm_lab.workers.process import usable_cores
 
 if TYPE_CHECKING:
@@ -64,12 +68,14 @@ class Session:
             on_failure.callback(self.close)
             changes: dict[str, Any] = {"compile": False, "max_session": 1, "executor": "local"} if dev else {}
             spec = with_seed(spec.replace(meta=spec.meta.replace(**changes)))
+            spec = for_habitat(spec)
             check_evolution(spec)
             self.evolving = evolver(spec) is not None
             self.seed = session_seed(spec, index)
             self._processes = processes or spec.meta.workers or usable_cores()
             with seeded_globals(derive_seed(self.seed, "build")):
                 self._build_envs(spec)
+            self.habitat = next((env for env in self.envs if isinstance(env, Habitat)), None)
             self.spec = resolve(spec, self.aeb_space.groups)
             self.meta = cast(Any, self.spec.meta)  # no value in it is left open now
             self.compiler = Compiler(self.meta.compile)
@@ -111,6 +117,13 @@ class Session:
                 fill(cast(Any, algorithm), recordings)
         self.loop.reset(self.seed)
 
+    def go_back_to(self, state: dict[str, Any]) -> list[Env]:
+        """In place of `begin`, take a checkpoint's state. Returns the environments whose open episodes are lost."""
+        with self.aeb_space.adding_as_in(state["session"]["aeb_space"]):
+            lost = [env for env, own in zip(self.envs, state["envs"], strict=True) if not env.set_state(own)]
+        restore(self, state["session"])
+        return lost
+
     def close(self) -> None:
         """Close the environments. `run` does so itself."""
         self._resources.close()
@@ -131,6 +144,12 @@ class Session:
             for body in self.aeb_space.bodies
         ]
         returns = [own["eval_return"] for own in bodies if own["aeb"][0] in self.contestants and own["episodes"]]
+        figures: dict[str, Any] = {"score": sum(returns) / len(returns) if returns else None}
+        if self.habitat:  # as elsewhere, a higher `score` is better
+            figures = self.habitat.figures()
+            figures["score"] = None if figures[SCORE] is None else -figures[SCORE]
+            for body, score in zip(bodies, self.habitat.occupants()[SCORE].tolist(), strict=True):
+                body[SCORE] = None if math.isnan(score) else score
         return {
             "session": self.index,
             "seed": self.seed,
@@ -141,7 +160,7 @@ class Session:
             "compiled": sorted(self.compiler.compiled_steps),
             "threads": self.meta.threads,
             "weights_sha256": weights_sha256([algorithm.weights() for algorithm in self.algorithms]),
-            "score": sum(returns) / len(returns) if returns else None,
+            **figures,
             "bodies": bodies,
         }
 

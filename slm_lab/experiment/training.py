@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 90.0
 # Finished episodes go to disk at least this often, so that memory stays flat however rarely the run logs.
-_EPISODE_FLUSH_FRAMES = 100_000
+_EPISODE_FLUSH_FRAMES, _HABITAT_FLUSH_FRAMES = 100_000, 500  # a habitat's frame is a step of all its bodies
 
 
 class Training:
@@ -43,13 +43,15 @@ class Training:
         """With `fall_back`, a damaged checkpoint gives way to the one before it."""
         self.session, self.folder, self._fall_back = session, folder, fall_back
         self.checkpoints = Checkpoints(folder / "checkpoint")
-        self.journal = Journal(folder, session.aeb_space, session.algorithms, session.watch, session.meta.tensorboard)
+        self.journal = Journal(
+            folder, session.aeb_space, session.algorithms, session.watch, session.meta.tensorboard, session.habitat
+        )
         self.globals = GlobalGenerators()
         meta, envs = session.meta, len(session.envs)
         periods = (
             meta.log_frequency,
             meta.eval_generations or meta.eval_frequency,
-            _EPISODE_FLUSH_FRAMES,
+            _HABITAT_FLUSH_FRAMES if session.habitat else _EPISODE_FLUSH_FRAMES,
             meta.checkpoint_frequency,
         )
         self._periods = dict(
@@ -94,6 +96,7 @@ class Training:
                 if self._saved_tick >= 0:
                     with suppress(RunError):  # what went wrong first is what matters
                         self.journal.write_train(range(len(session.envs)))
+                        self.journal.write_habitat(closing=True)
                 if isinstance(error, SystemExit):
                     place = (session.loop.busy or session.envs[0]).locate()
                     raise RunError(f"{place}: something called exit({error.code!r})") from None
@@ -113,9 +116,7 @@ class Training:
             session.begin()
             self._save()
             return
-        with session.aeb_space.adding_as_in(state["session"]["aeb_space"]):
-            lost = [env for env, own in zip(session.envs, state["envs"], strict=True) if not env.set_state(own)]
-        restore(session, state["session"])
+        lost = session.go_back_to(state)
         restore(self, state["training"])
         self._saved_tick = session.loop.ticks
         write_archive(self.folder / "checkpoint" / "last.safetensors", self._policy())  # it may not have been written
@@ -130,7 +131,7 @@ class Training:
 
     def _train(self) -> Iterator[None]:
         session = self.session
-        clocks, tick = session.clocks, session.loop.tick
+        clocks, tick, habitat = session.clocks, session.loop.tick, session.habitat
         while True:
             self._catch_up()
             running = self._running()
@@ -143,11 +144,12 @@ class Training:
             if session.evolving:  # a tick is long, and may end a generation
                 stops = [(clocks[0], 0)]
             arrived, self._pausing = False, self._stopping
-            while not (arrived or self._pausing):
+            while not (arrived or self._pausing or (habitat and habitat.extinct)):
                 tick()
                 for clock, stop in stops:
                     arrived |= clock.frame >= stop
             self.checkpoints.wait(block=False)
+            self.journal.write_habitat()
             timed = not session.meta.checkpoint_frequency and time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
             if self._take_due("save") or timed or self._stopping or not self._running():
                 self._save()
@@ -160,7 +162,10 @@ class Training:
         self._evaluate(
             {e: min(clocks[e].frame, clocks[e].max_frame) for e in unscored}, session.meta.final_eval_episodes
         )
+        self.journal.write_habitat(closing=True)
         self.journal.warn_of_unseen_keys()
+        if habitat and habitat.extinct:
+            log.warning("The population of session %d died out at frame %s.", session.index, f"{self._frame():,}")
         for settings, algorithm in zip(session.spec.agent, session.algorithms, strict=True):
             if settings.net and not (algorithm.updates or settings.frozen):
                 log.warning("%s never trained: the run ended before it had a first batch.", settings.name)
@@ -203,6 +208,10 @@ class Training:
         if not frames:
             return
         session = self.session
+        if session.habitat:  # which is the only environment, and has no best moment to keep
+            self.journal.write_scores(frames[0], session.habitat.occupants())
+            self._note_evaluation(frames)
+            return
         updates = [sum(session.algorithms[a].updates for a in env.seating.counts) for env in session.envs]
         stale = {e: session.clocks[e].frame for e, count in enumerate(updates) if count != self.scored_at[e]}
         with session.watch.aside():
@@ -221,10 +230,15 @@ class Training:
                     self._restart(session.envs[e])
             for e, frame in frames.items():
                 self.journal.write_eval(e, frame, results[e])
-                self.evaluated_at[e], self.handled["eval"][e] = session.loop.ticks, self._now("eval", e)
-            self.evaluations += 1
-            self.evaluated_frame = session.loop.ticks if session.meta.eval_generations else max(frames.values())
+            self._note_evaluation(frames)
             self._keep_if_best()
+
+    def _note_evaluation(self, frames: dict[int, int]) -> None:
+        ticks = self.session.loop.ticks
+        for e in frames:
+            self.evaluated_at[e], self.handled["eval"][e] = ticks, self._now("eval", e)
+        self.evaluations += 1
+        self.evaluated_frame = ticks if self.session.meta.eval_generations else max(frames.values())
 
     def _keep_if_best(self) -> None:
         if (scores := list(chain(*self.scores))) and np.mean(scores) >= self._best:
@@ -247,6 +261,7 @@ class Training:
     def _save(self) -> None:
         session = self.session
         if session.loop.ticks != self._saved_tick:
+            self.journal.write_habitat()
             state = capture({"envs": session.envs, "session": session, "training": self})
             last = {"last.safetensors": archive_bytes(self._policy())}
             self.checkpoints.save(state, self._frame(), self.journal.paths, last)

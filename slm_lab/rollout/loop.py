@@ -48,7 +48,7 @@ class Loop:
 
     def spent(self, e: int) -> bool:
         """Whether an environment is done for good."""
-        return self.envs[e].clock.spent
+        return self.envs[e].spent
 
     def tick(self) -> None:
         stepping = self._actions

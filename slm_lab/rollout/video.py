@@ -3,14 +3,14 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from slm_lab.env.base import Env
-from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.files import writing
@@ -31,7 +31,11 @@ def check_video_path(path: Path) -> None:
         raise SpecError('MP4 needs an extra: pip install ".[video]". A .gif needs none.')
 
 
-def record(evaluator: Evaluator, seed: int, path: Path) -> Columns | None:
+class Player(Protocol):
+    def run(self, seed: int, *, on_tick: Callable[[Env], None]) -> Columns: ...
+
+
+def record(evaluator: Player, seed: int, path: Path) -> Columns | None:
     """Write the episodes of an evaluator that renders to arrays. Returns them, or None if it cannot draw."""
     import imageio.v2 as imageio
 

@@ -23,6 +23,10 @@ class Group:
     memory_of: Callable[[int], Any] | None = None  # gives each body's memory, once an agent learns from it
     actor: Any = None  # what its agent acts with, kept here so that it goes when the group does
     has_lives = False  # whether `rows.life` tells the successive occupants of a slot apart
+    mortal = False  # whether the end of an occupant's episode is the end of its life
+    # Where its environment asks for it, the agent writes the log-probability of each choice here as it acts. It is no
+    # part of the decision, so no memory holds it.
+    log_policy: Any = None
     global_states: StateCodec | None = None  # of the percept's "global_state", if it has one
 
     def __init__(

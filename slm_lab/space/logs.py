@@ -96,6 +96,11 @@ class GroupLog:
         self.eval.append(self._block({**values, **means, **scores}, EVAL_COLUMNS))
         return self.eval[-1]
 
+    def add_scores(self, values: Mapping[str, Any]) -> Columns:
+        """Add an evaluation that played no episodes."""
+        self.eval.append(self._block({**values, "episodes": 0}, EVAL_COLUMNS))
+        return self.eval[-1]
+
     def load(self, table: str, rows: Columns) -> None:
         """Take this group's blocks from all the rows of the `train` or `eval` table."""
         group = self.group

@@ -8,7 +8,7 @@ import torch
 
 import slm_lab
 from slm_lab.agent.composite.base import by_label
-from slm_lab.agent.composite.population import Population
+from slm_lab.agent.composite.batching import Batcher
 from slm_lab.spec.settings import with_defaults
 from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, session_of
 
@@ -118,7 +118,7 @@ def test_the_batched_step_gives_what_each_learner_would_alone(name, monkeypatch,
     spec = blocks(name, frames=240, num_envs=2, body={"num": 3}, **with_defaults({"agent": OWN | calm}, CASES[name]))
     together = play(spec)
     assert "body by body" not in caplog.text and "eagerly" not in caplog.text
-    monkeypatch.setattr(Population, "_new_step", lambda *_: None)
+    monkeypatch.setattr(Batcher, "_new_step", lambda *_: None)
     monkeypatch.setattr(slm_lab.Learner, "largest_block", lambda _: 1)
     alone = play(with_defaults(spec, {"meta": {"compile": False}}))
     assert algorithm_of(alone).updates == algorithm_of(together).updates >= 6
@@ -128,9 +128,9 @@ def test_the_batched_step_gives_what_each_learner_would_alone(name, monkeypatch,
 
 def test_bodies_that_fall_out_of_step_still_train_together_on_all_that_they_saw(monkeypatch):
     """CartPole's vector entry point spends a tick on each reset, so no two bodies keep the same count."""
-    widths, run = [], Population._run
+    widths, run = [], Batcher._run
     monkeypatch.setattr(
-        Population, "_run", lambda self, key, chunk, width: (widths.append(len(chunk)), run(self, key, chunk, width))
+        Batcher, "_run", lambda self, chunk, width: (widths.append(len(chunk)), run(self, chunk, width))
     )
     session = play(blocks("PPO", "CartPole-v1", 3200, body={"num": 8}, agent=OWN | {"algorithm": {"time_horizon": 32}}))
     assert set(widths) == {8}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import slm_lab
-from slm_lab.compute.device import Twins
+from slm_lab.compute.device import DeviceColumn, DeviceStep, Twins
 from slm_lab.spec.settings import with_defaults
 from tests.compute.test_compiled_agrees import CASES
 from tests.resuming import finished, outcome
@@ -39,6 +39,18 @@ def test_it_trains_as_the_cpu_does(name, device, caplog):
     for step in (*learner._update_steps.values(), there.aeb_space.groups[0].actor._run.__self__):
         results = Twins(learner, torch.device("meta")).evaluate(step._function, step._batch)
         assert all(result.is_meta for result in results.values())  # so no tensor of the CPU took part
+
+
+def test_ppo_takes_its_minibatches_on_the_device(device, monkeypatch):
+    kinds, call = set(), DeviceStep.__call__
+
+    def noting(step, columns):
+        kinds.update(map(type, columns.values()) if "advantage" in columns else ())
+        return call(step, columns)
+
+    monkeypatch.setattr(DeviceStep, "__call__", noting)
+    play(blocks("PPO", frames=128, num_envs=4, **with_defaults({"agent": {"net": {"gpu": True}}}, CASES["PPO"])))
+    assert kinds == {DeviceColumn}
 
 
 def test_it_resumes_exactly_and_its_policy_loads_on_the_cpu(device, tmp_path, no_report):

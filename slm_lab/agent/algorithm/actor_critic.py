@@ -46,7 +46,7 @@ class ActorCritic(AdvantageLearner):
     )
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
-        return {"action": self.actor(batch).sample(noise)}
+        return self.choose(self.actor(batch), noise)
 
     def learn(self) -> None:
         self.optimize_on_all(self.next_columns())

@@ -40,7 +40,7 @@ class AdvantageLearner(OnPolicy):
         "net": {"hid_layers_activation": "tanh", "init_fn": "orthogonal_", "clip_grad_val": 0.5},
         "ConvNet": {"hid_layers_activation": "relu", "shared": True},
     }
-    has_critic = True
+    has_critic = shows_policy = True
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__(settings, context)
@@ -75,10 +75,13 @@ class AdvantageLearner(OnPolicy):
         features = self.actor.net(batch) if self.shared else None
         return self.actor(batch, features), self.critic(batch, features)
 
+    def value_of(self, batch: Batch) -> Tensor:
+        return self.critic(batch)
+
     def estimate(self, rollout: Columns, lam: float | None, steps: int | None = None) -> Columns:
         """Each transition's `advantage`, by GAE or else over `steps`, and its `value` and `value_target`."""
         moments, gamma = self.target_moments, self.settings.gamma
-        output, following_output = self.now_and_after(self.critic, rollout)
+        output, following_output = self.now_and_after(self.value_of, rollout)
         value, next_value = (own * moments.std + moments.mean for own in (output, following_output))
         sequence = rollout["reward"], value, next_value, rollout["terminated"], rollout["cut"], gamma
         if lam is None and steps:

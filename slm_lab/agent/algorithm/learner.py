@@ -1,7 +1,7 @@
 """The base of algorithms with nets: it runs their `act` and `update` as steps, eagerly or compiled."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -94,9 +94,13 @@ class Learner(Algorithm):
         self._observed = {name: reader.moments for name, reader in readers.items() if reader and reader.moments}
         self.statistics = dict(self._observed)  # those that the nets are fitted to, and so are saved with them
         self.saved = ("memory", "rng", "progress", "rewards", "statistics", *self.saved)
-        self.run_update = self.run_alone  # an agent with several learners runs their updates together
+        self.born = 0  # the frame at which its life began
+        # An agent with several learners replaces these, to run their steps together.
+        self.run_update: Callable[..., Columns] = self.run_alone
+        self.run_updates: Callable[..., Iterable[Columns]] = self._run_each
+        self.run_estimate: Callable[..., np.ndarray] | None = None
         self._advance_hyper = self.hyper.advance
-        self._rates: list[tuple[np.ndarray, Callable[[int], float]]] = []
+        self._rates: list[tuple[np.ndarray, Callable[[int], float], bool]] = []
         self._update_steps: dict[tuple[Any, int, int], Step] = {}
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
@@ -145,8 +149,8 @@ class Learner(Algorithm):
         net = self.critic_settings if critic else self.net_settings
         optimizer = kind(modules, net.optim_spec, net.clip_grad_val)
         self.optimizers.append(optimizer)
-        if net.lr_scheduler_spec:
-            self._rates.append((optimizer.lr.numpy(), net.lr_scheduler_spec.rate(net.optim_spec.lr)))
+        if scheduler := net.lr_scheduler_spec:
+            self._rates.append((optimizer.lr.numpy(), scheduler.rate(net.optim_spec.lr), scheduler.by_age))
         return optimizer
 
     @contextmanager
@@ -168,7 +172,17 @@ class Learner(Algorithm):
 
     def optimize(self, columns: Columns, update: Callable[[Batch], Batch] | None = None, steps: int = 1) -> Columns:
         """Run `update` (by default `self.update`) on these columns, log what it returns, and count its `steps`."""
-        results = self.run_update(update or self.update, columns)
+        return self._log(self.run_update(update or self.update, columns), steps)
+
+    def optimize_each(self, batches: Iterable[Columns]) -> None:
+        """`optimize` on batches of one shape, in turn. Making them must not read the nets, which may lag meanwhile."""
+        for results in self.run_updates(self.update, iter(batches)):
+            self._log(results, 1)
+
+    def _run_each(self, update: Callable[[Batch], Batch], batches: Iterator[Columns]) -> Iterator[Columns]:
+        return (self.run_update(update, columns) for columns in batches)
+
+    def _log(self, results: Columns, steps: int) -> Columns:
         progress = self.progress
         for name, result in results.items():
             if not result.ndim:
@@ -349,8 +363,8 @@ class Learner(Algorithm):
             self._set_rates()
 
     def _set_rates(self) -> None:
-        for lr, rate in self._rates:
-            lr[()] = rate(self.progress.trained_at)
+        for lr, rate, by_age in self._rates:
+            lr[()] = rate(self.progress.trained_at - by_age * self.born)
 
     def _number_rows(self, group: Group) -> None:
         self._first_rows[group] = len(self.rewards.returns)

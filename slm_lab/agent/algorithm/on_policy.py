@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from slm_lab.agent.algorithm.learner import Learner, following
+from slm_lab.agent.distributions import Categorical, Distribution
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import Net
 from slm_lab.compute.step import Batch
@@ -24,6 +25,7 @@ class OnPolicy(Learner):
     """Its settings have a `horizon`: the steps of each row in a rollout, or with OnPolicyReplay its episodes."""
 
     unread_net_keys: tuple[str, ...] = ("update_type", "update_frequency", "polyak_coef")
+    shows_policy = False  # whether `act` goes through `choose`
     _seen: Columns = {}  # the percepts of the rollout being learned from
 
     @classmethod
@@ -32,6 +34,11 @@ class OnPolicy(Learner):
         if not MEMORIES.find(agent.memory.name).on_policy:
             problem = f"{agent.algorithm.name} is on-policy, and cannot learn from {agent.memory.name}"
             raise SpecError(f"{problem}. Use {cls.defaults['memory']['name']}.", "memory", "name")
+
+    def choose(self, policy: Distribution, noise: Tensor | None) -> Batch:
+        """For `act`: the "action", and if it is one discrete choice, the "log_policy" that it was drawn from."""
+        shown = {"log_policy": policy.log_p[:, 0]} if isinstance(policy, Categorical) and policy.columns == 1 else {}
+        return {"action": policy.sample(noise)} | shown
 
     def ready(self) -> bool:
         return self.memory.ready()
@@ -83,7 +90,7 @@ class OnPolicy(Learner):
         """
         cut = rollout["cut"]
         both = {name: np.concatenate([rollout[name], after[cut]]) for name, after in following(rollout).items()}
-        found = self.infer(estimate, both | extra)
+        found = self._estimate(estimate, both | extra)
         estimates = np.stack([found[: len(cut)], np.append(found[1 : len(cut)], found[:1])])
         estimates[1, cut] = found[len(cut) :]
         return estimates
@@ -130,6 +137,14 @@ class OnPolicy(Learner):
 
     def apply_gradients(self, batch: Batch) -> Batch:
         return _joint_norm([optimizer.apply_accumulated() for optimizer in self.optimizers])
+
+    def _estimate(self, estimate: Callable[[Batch], Tensor], columns: Columns) -> np.ndarray:
+        """Bodies can run a method of theirs together, on short rollouts that are padded to one length."""
+        rows = self.memory.wanted + self.memory.wanted // 8 + self.context.rows  # with room for the cuts
+        short = len(columns["state"]) <= rows <= _PIECE and not self.memory.whole_episodes
+        if self.run_estimate and short and getattr(estimate, "__self__", None) is self:
+            return self.run_estimate(estimate, columns, rows)
+        return self.infer(estimate, columns)
 
     def _sequence_length(self) -> int:
         lengths = {net.settings.seq_len for net in self.carriers}

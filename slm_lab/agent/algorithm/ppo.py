@@ -52,15 +52,15 @@ class PPO(AdvantageLearner):
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         policy = self.actor(batch)
-        action = policy.sample(noise)
-        return {"action": action} if noise is None else {"action": action, "log_prob": policy.log_prob(action)}
+        decision = self.choose(policy, noise)
+        return decision if noise is None else decision | {"log_prob": policy.log_prob(decision["action"])}
 
     def learn(self) -> None:
         settings, rollout = self.settings, self.sample()
         columns = self.training_columns(rollout, log_prob=rollout["log_prob"], **self.estimate(rollout, settings.lam))
-        for _ in range(settings.training_epoch):
-            for minibatch in self.minibatches(columns, settings.minibatch_size):
-                self.optimize(minibatch)
+        columns = self.kept_on_device(columns)
+        epochs = (self.minibatches(columns, settings.minibatch_size) for _ in range(settings.training_epoch))
+        self.optimize_each(minibatch for epoch in epochs for minibatch in epoch)
 
     def update(self, batch: Batch) -> Batch:
         clip_eps, advantage = self.hyper.clip_eps, batch["advantage"]

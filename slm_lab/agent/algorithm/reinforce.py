@@ -36,6 +36,7 @@ class Reinforce(OnPolicy):
     """It has no critic to bootstrap from, so a return ends at a truncation too."""
 
     Settings = ReinforceSettings
+    shows_policy = True
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "OnPolicyReplay"},
         "net": {"hid_layers_activation": "tanh", "init_fn": "orthogonal_", "optim_spec": {"name": "Adam", "lr": 2e-3}},
@@ -56,7 +57,7 @@ class Reinforce(OnPolicy):
         super().check_settings(agent)
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
-        return {"action": self.actor(batch).sample(noise)}
+        return self.choose(self.actor(batch), noise)
 
     def learn(self) -> None:
         rollout = self.sample()

@@ -66,10 +66,10 @@ class Hydra(Composite):
                 row = transitions["row"] + (member.first_row(group) - group.first_row)
                 member.take(group.e, transitions | {"row": row})
         ready = [member for member in self._trunks if member.advance(frame)]
-        for trainings in rounds(ready) if ready else ():
-            for training in trainings:
-                training.answer(training.member.run_alone(*training.request))
-                self._publish(training.member)
+        for lessons in rounds(ready) if ready else ():
+            for lesson in lessons:
+                lesson.answer_alone()
+                self._publish(lesson.member)
         for member in ready:
             for group in member.context.groups:
                 group.loss[:], group.explore_var[:] = member.progress.loss, member.explore_var or 0.0

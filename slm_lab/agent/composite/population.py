@@ -1,6 +1,6 @@
 """An agent whose bodies each have their own weights, optimiser state and experience."""
 
-import logging
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
@@ -10,24 +10,20 @@ import numpy as np
 from slm_lab.agent.actor import Actor
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.algorithm.random import draw_actions
-from slm_lab.agent.composite.base import Composite, Training, rounds
+from slm_lab.agent.composite.base import Composite, ask_for_estimate, ask_for_updates
+from slm_lab.agent.composite.batching import Batcher
 from slm_lab.agent.composite.inbox import Inbox
+from slm_lab.agent.composite.stock import Stock
 from slm_lab.agent.context import Context
 from slm_lab.agent.schedules import Hyper
 from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.recording import UntraceableError
-from slm_lab.compute.stacked import StackedStep
+from slm_lab.compute.stacked import StackedStep, Traces
 from slm_lab.compute.step import Columns
 from slm_lab.space.group import Group
 from slm_lab.space.seeds import derive_seed, seeded_globals
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import RunError
-
-log = logging.getLogger(__name__)
-
-# The most bodies in one update, and the fewest that make it pay. Compiled code gains nothing from more, as their
-# activations fall out of the processor's cache.
-_COMPILED, _EAGER = (16, 9), (64, 6)
 
 
 @dataclass
@@ -36,6 +32,7 @@ class _Cohort:
 
     group: Group
     members: list[Learner]
+    batcher: Batcher
     inbox: Inbox
     lives: np.ndarray  # whose weights each body has
 
@@ -45,9 +42,11 @@ class _Cohort:
 class _StackedActor(Actor):
     """Acts for a group in one step, each body with its own weights. Those that are `stale` are copied in first."""
 
-    def __init__(self, members: Any, labels: list[str], group: Group, greedy: bool, hyper: Hyper) -> None:
+    def __init__(
+        self, members: Any, labels: list[str], group: Group, greedy: bool, hyper: Hyper, traces: Traces
+    ) -> None:
         """`members` has the learner for each body's label."""
-        self._members, self.stale = members, set(labels)
+        self._members, self.stale, self._traces = members, set(labels), traces
         self._places: dict[str, list[int]] = {}
         for place, label in enumerate(labels):
             self._places.setdefault(label, []).append(place)
@@ -60,7 +59,8 @@ class _StackedActor(Actor):
 
     def _build(self, name: str, example: Columns, compiler: Any) -> Columns:
         one_body = {key: column[: self._group.copies] for key, column in example.items()}
-        self._stacked = StackedStep(name, self._learner, self._decide, one_body, len(self._group.slots), compiler)
+        bodies = len(self._group.slots)
+        self._stacked = StackedStep(name, self._learner, self._decide, one_body, bodies, compiler, self._traces)
         inputs, self._results = (
             {key: array.reshape(len(self._group.rows), *array.shape[2:]) for key, array in arrays.items()}
             for arrays in (self._stacked.inputs, self._stacked.results)
@@ -94,8 +94,10 @@ class Population(Composite):
         self._cohorts: dict[Group, _Cohort] = {}
         self._seats: dict[tuple[int, int], tuple[_Cohort, int]] = {}  # by (e, b)
         self._actors: WeakSet[_StackedActor] = WeakSet()
-        self._steps: dict[Any, StackedStep | None] = {}
+        self._batchers: dict[Hashable, Batcher] = {}  # groups of one size and task share one, and so its steps
+        self._traces: Traces = {}
         self._start: Columns = {}  # the weights that each new life starts from, if any are given
+        self._stocks: dict[tuple[Batcher, int], Stock] = {}  # for each kind of group, the agent's `init_pool`
         self._retired_updates = 0
         for group in context.groups:
             self._add_cohort(group)
@@ -139,11 +141,11 @@ class Population(Composite):
                 continue
             body, copy = np.divmod(transitions["row"] - group.first_row, group.copies)
             inbox.add(transitions | {"row": copy}, body)
-            looking = inbox.due()
-            if cohort.members[0].memory.whole_episodes:
-                looking[body[transitions["terminated"] | transitions["truncated"]]] = True
+            looking, ended = inbox.due(), body[:0]
+            if group.mortal or cohort.members[0].memory.whole_episodes:
+                looking[ended := body[transitions["terminated"] | transitions["truncated"]]] = True
             if np.count_nonzero(looking):
-                self._learn(cohort, looking.nonzero()[0].tolist(), frame)
+                self._learn(cohort, looking.nonzero()[0].tolist(), ended.tolist() if group.mortal else [], frame)
 
     def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
         reports = []
@@ -188,32 +190,52 @@ class Population(Composite):
         members += [self._new_member(group, index, -1) for index in range(1, bodies)]
         inbox = Inbox(bodies, group.copies, members[0].largest_block())
         inbox.needed[:] = members[0].missing()
-        cohort = self._cohorts[group] = _Cohort(group, members, inbox, np.full(bodies, -1))
+        kind = group.e, self.context.task_of(group), group.copies, bodies
+        batcher = self._batchers.setdefault(kind, Batcher(bodies, self.context.compiler, self._traces, group.has_lives))
+        cohort = self._cohorts[group] = _Cohort(group, members, batcher, inbox, np.full(bodies, -1))
         self._seats |= {(group.e, b): (cohort, index) for index, b in enumerate(group.slots)}
 
     def _new_member(self, group: Group, index: int, life: int) -> Learner:
-        context, name = self.context, (group.e, group.slots[index], life + 1)
+        context, name, label = self.context, (group.e, group.slots[index], life + 1), _label(group, index)
         own = replace(context, agent=context.agent.for_task(0, 0), groups=[group], body=index, label=name)
-        with seeded_globals(derive_seed(context.seed, "weights", group.a, *name)):
-            member = self.enlist(_label(group, index), own)
+        seed = derive_seed(context.seed, "weights", group.a, *name)
+        if pool := context.agent.init_pool:
+            seed = derive_seed(context.seed, "pool", group.a, seed % pool)
+            if label in self.members and self._stock(own, seed).renew(self.members[label], own):
+                return self.members[label]
+        with seeded_globals(seed):
+            member = self.enlist(label, own)
+        member.run_updates, member.run_estimate = ask_for_updates, ask_for_estimate
         if self._start:
             member.load_weights(self._start)
         return member
 
+    def _stock(self, context: Context, seed: int) -> Stock:
+        """It follows from its seed, so a checkpoint need not hold it."""
+        key = self._cohorts[context.groups[0]].batcher, seed
+        if key not in self._stocks:
+            with seeded_globals(seed):
+                new = self.kind(context.agent.algorithm, context)
+            new.note_built()
+            self._stocks[key] = Stock(new)
+        return self._stocks[key]
+
     def _begin_lives(self, cohort: _Cohort) -> None:
-        lives = cohort.group.rows.life[:: cohort.group.copies]
-        for index in (lives != cohort.lives).nonzero()[0].tolist():
+        rows = cohort.group.rows
+        lives = rows.life[:: cohort.group.copies]
+        new = lives != cohort.lives
+        for index in (new & rows.due if cohort.group.mortal else new).nonzero()[0].tolist():  # a vacancy is no life
             if cohort.lives[index] >= 0:  # a body's first occupant has the learner that was made with it
-                old, new = cohort.members[index], self._new_member(cohort.group, index, int(lives[index]))
-                self._retired_updates += old.updates
-                cohort.members[index], cohort.inbox.count[index], cohort.inbox.needed[index] = new, 0, new.missing()
+                self._retired_updates += cohort.members[index].updates
+                member = cohort.members[index] = self._new_member(cohort.group, index, int(lives[index]))
+                cohort.inbox.count[index], cohort.inbox.needed[index], cohort.group.loss[index] = 0, member.missing(), 0
                 self._changed(cohort.group, index)
-            cohort.lives[index] = lives[index]
+            cohort.lives[index], cohort.members[index].born = lives[index], self.context.frame
 
     def _new_actor(self, group: Group, greedy: bool) -> _StackedActor:
         labels = [self.learner_of(group, index)[0] for index in range(len(group.slots))]
         try:
-            group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper)
+            group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper, self._traces)
         except UntraceableError as reason:
             raise RunError(f"{self.kind.__name__}.act cannot serve bodies with their own weights: {reason}") from None
         self._actors.add(group.actor)
@@ -223,25 +245,27 @@ class Population(Composite):
         for actor in self._actors:
             actor.stale.add(_label(group, index))
 
-    def _learn(self, cohort: _Cohort, looking: list[int], frame: int) -> None:
-        """Hand these bodies their transitions. Train those that are then ready, and with them those that nearly are."""
-        group, inbox = cohort.group, cohort.inbox
-        ready = {index: cohort.members[index] for index in looking if self._hand_over(cohort, index, frame)}
-        if ready and (slack := cohort.members[0].slack()):
-            for index in np.flatnonzero(inbox.needed - inbox.count <= slack).tolist():
-                if index not in ready:
-                    self._hand_over(cohort, index, frame)
-                    ready[index] = cohort.members[index]
-        for trainings in rounds(list(ready.values())):
-            alike: dict[Any, list[Training]] = {}
-            for training in trainings:
-                update, columns = training.request
-                alike.setdefault((group, update.__name__, len(columns), len(columns.get("state", ()))), []).append(
-                    training
-                )
-            for key, same in alike.items():
-                self._update(key, same, len(cohort.members))
-        for index, member in ready.items():
+    def _learn(self, cohort: _Cohort, looking: list[int], dead: list[int], frame: int) -> None:
+        """Hand these bodies their transitions, and train those that are then ready.
+
+        The dead train on what they have. The places that are left in a batched step go to the nearest to being ready.
+        """
+        group, inbox, members = cohort.group, cohort.inbox, cohort.members
+        ready = [
+            index
+            for index in looking
+            if self._hand_over(cohort, index, frame) or (index in dead and members[index].memory.on_policy)
+        ]
+        if (places := -len(ready) % cohort.batcher.width) and (slack := members[0].slack()):
+            lacking = inbox.needed - inbox.count
+            lacking[ready] = slack + 1
+            nearest = np.argsort(lacking, kind="stable")[:places]
+            for index in nearest[lacking[nearest] <= slack].tolist():
+                self._hand_over(cohort, index, frame)
+                ready.append(index)
+        cohort.batcher.train([members[index] for index in ready])
+        for index in ready:
+            member = members[index]
             group.loss[index], group.explore_var[index] = member.progress.loss, member.explore_var or 0.0
             self._changed(group, index)
             inbox.needed[index] = member.missing()
@@ -253,45 +277,6 @@ class Population(Composite):
             member.take(cohort.group.e, inbox.take(index))
         inbox.needed[index] = member.missing()
         return member.advance(frame)
-
-    def _update(self, key: tuple[Any, ...], trainings: list[Training], bodies: int) -> None:
-        """Run requests of one shape, many at a time. A few that are left over run one by one."""
-        width, least = _COMPILED if self.context.compiler.enabled else _EAGER
-        width, least = min(width, bodies), min(least, bodies // 2 + 1)
-        for start in range(0, len(trainings), width):
-            chunk = trainings[start : start + width]
-            if len(chunk) >= least:
-                self._run(key, chunk, width)
-            else:
-                for training in chunk:
-                    self._run(key, [training], 1)
-
-    def _run(self, key: tuple[Any, ...], chunk: list[Training], width: int) -> None:
-        if (key, width) not in self._steps:
-            self._steps[key, width] = self._new_step(chunk[0], width)
-        step = self._steps[key, width]
-        if step is None:
-            for training in chunk:
-                training.answer(training.member.run_alone(*training.request))
-            return
-        for place, training in enumerate(chunk):
-            step.load(place, training.member.arrays)
-            columns = training.request[1]
-            for name, stacked in step.inputs.items():
-                stacked[place] = columns[name]
-        step.run()
-        for place, training in enumerate(chunk):
-            step.store(place, training.member.arrays)
-            training.answer({name: stacked[place].copy() for name, stacked in step.results.items()})
-
-    def _new_step(self, training: Training, width: int) -> StackedStep | None:
-        member, (update, columns) = training.member, training.request
-        name = f"{self.kind.__name__}.{update.__name__}"
-        try:
-            return StackedStep(name, member, member.prepared(update), columns, width, self.context.compiler)
-        except UntraceableError as reason:
-            log.warning("%s runs body by body, because %s.", name, reason)
-            return None
 
 
 def _label(group: Group, index: int) -> str:

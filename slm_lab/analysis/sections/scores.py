@@ -9,6 +9,7 @@ import pandas as pd
 from slm_lab.analysis.metrics import MIN_SEEDS, interquartile_interval, interquartile_mean
 from slm_lab.analysis.page import Block, Note, Table, Tile, Tiles, clipped, counted, first_of, number, span
 from slm_lab.analysis.run import Run, select
+from slm_lab.analysis.sections import ecology
 from slm_lab.analysis.tables import METRICS
 
 MAX_PAIRS = 50
@@ -21,6 +22,9 @@ def scores(run: Run) -> Iterator[Block]:
     if (status := run.summary.get("status")) != "finished":
         state = {"running": "has not finished", "interrupted": "was interrupted"}.get(str(status), "failed")
         yield Note(f"This run {state}. {clipped(run.summary.get('error') or '', 2000)}", warning=True)
+    if ecology.is_ecology(run):
+        yield from ecology.scores(run)
+        return
     pairs = run.pairs[:MAX_PAIRS]
     seeds = [len(run.scores(*pair)) for pair in pairs]
     if not any(seeds):

@@ -139,6 +139,8 @@ class Experiment:
             if isinstance(update.error, WorkerError):  # the table has no room for a traceback
                 write_atomically(job.folder / "error.txt", str(update.error).encode(errors="replace"))
             self._end_early(number, TrialState.FAIL, _cause(update.error))
+        elif update.entry and update.entry.get("extinct"):
+            self._end_early(number, TrialState.FAIL, f"the population died out at frame {update.entry['frames']:,}")
         score = update.score if update.status == "running" and not job.index else None
         if score is not None and self._study.should_stop(number, update.score_frame, score):
             self._end_early(number, TrialState.PRUNED)

@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from slm_lab.compute.hardware import has_cpp_compiler
+from slm_lab.env.habitat import SCORE
 from slm_lab.experiment.footprint import replay_bytes
 from slm_lab.experiment.resolve import repays_compiling, resolve
 from slm_lab.experiment.search.space import MAX_TRIALS, Parameter, grid_size, read_parameters
@@ -123,7 +124,7 @@ def _check_objective(spec: Spec) -> None:
     for key, entries in (("agent", spec.agent), ("env", spec.env)):
         if (getattr(objective, key) or 0) >= len(entries):
             raise SpecError(f"the spec has no {key} {getattr(objective, key)}", "meta", "objective", key)
-    known = {"eval_return", *EVAL_COLUMNS, *TRAIN_COLUMNS, *(key for env in spec.env for key in env.info_keys)}
+    known = {"eval_return", SCORE, *EVAL_COLUMNS, *TRAIN_COLUMNS, *(key for env in spec.env for key in env.info_keys)}
     # An algorithm's own columns are known only once it trains.
     if objective.key not in known and (meant := nearest(objective.key, known, cutoff=0.8)):
         raise SpecError(f"there is no column {show(objective.key)}. Did you mean {show(meant)}?", "meta", "objective")

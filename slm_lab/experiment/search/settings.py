@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from slm_lab.env.habitat import SCORE
 from slm_lab.space.body import Body
 from slm_lab.spec.settings import Count, Settings, Whole
 
@@ -15,7 +16,7 @@ class Objective(Settings):
     key: str = "total_reward"
     """A column of `eval.csv`, such as one of `env.info_keys`; failing that, of `train.csv`."""
     direction: Literal["maximize", "minimize"] = "maximize"
-    """Which way is better."""
+    """Which way is better. For `policy_score`, an ecology's default objective, it is `minimize` by default."""
     agent: Whole | None = None
     """Whose bodies count. It must be given where there are several agents."""
     env: Whole | None = None
@@ -24,6 +25,10 @@ class Objective(Settings):
     @classmethod
     def shorthand(cls, value: Any) -> Any:
         return {"key": value} if isinstance(value, str) else value
+
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        return {"direction": "minimize", **block} if block.get("key") == SCORE else block
 
     def value(self, bodies: Sequence[Body]) -> float | None:
         key = "total_reward" if self.key == "eval_return" else self.key

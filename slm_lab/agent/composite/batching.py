@@ -1,0 +1,116 @@
+"""Training many learners of one shape together."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.agent.composite.base import Lesson, Request, rounds
+from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.recording import UntraceableError
+from slm_lab.compute.stacked import StackedStep, Traces
+from slm_lab.compute.step import Batch, Columns
+
+log = logging.getLogger(__name__)
+
+# The most bodies in one update, and the fewest that make it pay. Compiled code gains nothing from more, as their
+# activations fall out of the processor's cache.
+_COMPILED, _EAGER = (16, 9), (64, 6)
+
+
+class Batcher:
+    """Answers like requests in steps of `width` places. A few that are left over run one by one.
+
+    With `changing` bodies either may be needed at any time, so both steps are built at once, and none mid-run.
+    """
+
+    def __init__(self, bodies: int, compiler: Compiler, traces: Traces, changing: bool) -> None:
+        width, least = _COMPILED if compiler.enabled else _EAGER
+        if changing and compiler.enabled and torch.get_num_threads() == 1:
+            width = 1  # batching saves a seventh of an update here, and keeping the bodies in step costs more
+        self.width, self._least = min(width, bodies), min(least, bodies // 2 + 1)
+        self._compiler, self._changing = compiler, changing and compiler.enabled
+        self._traces = traces
+        self._steps: dict[tuple[Hashable, int], StackedStep | None] = {}
+
+    def train(self, members: Sequence[Learner]) -> None:
+        for lessons in rounds(members):
+            alike: dict[Hashable, list[Lesson]] = {}
+            for lesson in lessons:
+                alike.setdefault(lesson.request.key, []).append(lesson)
+            for same in alike.values():
+                for start in range(0, len(same), self.width):
+                    chunk = same[start : start + self.width]
+                    together = len(chunk) >= self._least
+                    for part in [chunk] if together else ([lesson] for lesson in chunk):
+                        self._run(part, self.width if together else 1)
+
+    def _run(self, chunk: list[Lesson], width: int) -> None:
+        first = chunk[0]
+        if (first.request.key, width) not in self._steps:
+            for own in {1, self.width} if self._changing else {width}:
+                self._steps[first.request.key, own] = self._new_step(first.member, first.request, own)
+        step = self._steps[first.request.key, width]
+        if step is None:
+            for lesson in chunk:
+                lesson.answer_alone()
+            return
+        for place, lesson in enumerate(chunk):
+            step.load(place, lesson.member.arrays)
+        answers: Iterable[Any] = _estimate(step, chunk) if first.request.rows else _update(step, chunk)
+        for lesson, answer in zip(chunk, answers, strict=True):
+            lesson.answer(answer)
+
+    def _new_step(self, member: Learner, request: Request, width: int) -> StackedStep | None:
+        name, columns = f"{type(member).__name__}.{request.method.__name__}", request.columns
+        try:
+            if not request.rows:
+                return StackedStep(
+                    name, member, member.prepared(request.method), columns, width, self._compiler, self._traces
+                )
+            if width < self.width:
+                return None
+            padded = {key: np.resize(own, (request.rows, *own.shape[1:])) for key, own in columns.items()}
+            # Only where bodies go one by one does an estimate's overhead repay a build.
+            estimate, compiled = _estimating(member, request.method), width == 1 and self._changing
+            return StackedStep(name, member, estimate, padded, width, self._compiler, self._traces, compiled)
+        except UntraceableError as reason:
+            log.warning("%s runs body by body, because %s.", name, reason)
+            return None
+
+
+def _estimating(member: Learner, method: Callable[[Batch], Any]) -> Callable[[Batch], Batch]:
+    return torch.no_grad()(lambda batch: {"found": method(member.reader.read(batch))})
+
+
+def _estimate(step: StackedStep, chunk: list[Lesson]) -> Iterable[np.ndarray]:
+    """Rows do not affect each other, so those beyond a body's own may hold anything."""
+    counts = [len(lesson.request.columns["state"]) for lesson in chunk]
+    for name, stacked in step.inputs.items():
+        for place, lesson in enumerate(chunk):
+            stacked[place, : counts[place]] = lesson.request.columns[name]
+    step.run()
+    return [own[:count] for own, count in zip(step.results["found"].copy(), counts, strict=False)]
+
+
+def _update(step: StackedStep, chunk: list[Lesson]) -> Iterable[list[Columns]]:
+    """A body's state stays in its place for all the batches of its request."""
+    answers: list[list[Columns]] = [[] for _ in chunk]
+    batches = {place: lesson.request.columns for place, lesson in enumerate(chunk)}
+    while batches:
+        for name, stacked in step.inputs.items():
+            for place, columns in batches.items():
+                stacked[place] = columns[name]
+        step.run()
+        results = {name: stacked.copy() for name, stacked in step.results.items()}
+        for place in list(batches):
+            answers[place].append({name: stacked[place] for name, stacked in results.items()})
+            if (following := next(chunk[place].request.more, None)) is None:
+                step.store(place, chunk[place].member.arrays)
+                del batches[place]
+            else:
+                batches[place] = following
+    return answers
