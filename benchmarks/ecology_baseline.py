@@ -61,7 +61,6 @@ class Creature:
         for _ in range(ppo.training_epoch):
             for rows in torch.randperm(len(states)).split(ppo.minibatch_size):
                 policy, advantage = Categorical(logits=self.actor(states[rows])), advantages[rows]
-                advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
                 ratio = (policy.log_prob(actions[rows]) - old_log_prob[rows]).exp()
                 gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
                 value_loss = (self.critic(states[rows])[:, 0] - targets[rows]).square().mean()

@@ -1,6 +1,6 @@
 """Speed and learning of the specs in spec/evolution.json. Time them on an idle machine.
 
-python benchmarks/evolution.py speed | seeds [SPEC ...] | champion RUN [RUN ...]
+python benchmarks/evolution.py speed | seeds [SPEC ...] | champion RUN [RUN ...] | plot RUN [RUN ...]
 """
 
 import argparse
@@ -16,7 +16,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from lab import print_table, run_lab
+from lab import ROOT, print_table, run_lab
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 import slm_lab
 from slm_lab.env.gymnasium.factory import Factory
@@ -120,6 +122,23 @@ def champion(runs: list[str], episodes: int = 30) -> None:
     print_table(rows)
 
 
+def plot(runs: list[str]) -> None:
+    """Each run's fitness, into docs/evolution.png."""
+    figure = Figure(figsize=(3.3 * len(runs), 2.8), layout="constrained")
+    for position, path in enumerate(runs, start=1):
+        run = SavedRun(path)
+        log = pd.read_csv(run.path / "t0/s0/train.csv")
+        axes = figure.add_subplot(1, len(runs), position, title=load_run_spec(run.spec_file()).name)
+        axes.plot(log["generation"], log["fitness_max"], color="C1", label="best")
+        axes.plot(log["generation"], log["fitness_mean"], color="C0", label="mean")
+        axes.set_xlabel(f"generation ({log['frame'].iloc[-1]:,} frames in all)")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("fitness")
+    figure.axes[0].legend(frameon=False)
+    figure.savefig(ROOT / "docs" / "evolution.png", dpi=90)
+
+
 def random_play(spec: Any, episodes: int) -> tuple[float, float]:
     env = spec.to_json()["env"] | {"max_frame": 1, "max_generation": None}
     blocks = {"agent": {"algorithm": {"name": "Random"}}, "env": env, "meta": {"seed": 0, "eval_episodes": episodes}}
@@ -130,7 +149,8 @@ def random_play(spec: Any, episodes: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "seeds", "champion"])
+    parts = {"speed": lambda _: speed(), "seeds": seeds, "champion": champion, "plot": plot}
+    parser.add_argument("what", choices=parts)
     parser.add_argument("names", nargs="*")
     arguments = parser.parse_args()
-    {"speed": lambda _: speed(), "seeds": seeds, "champion": champion}[arguments.what](arguments.names)
+    parts[arguments.what](arguments.names)

@@ -161,6 +161,7 @@ class TrainingCases:
         yield self._by_frames("PettingZoo, parallel", "Random", "mpe/simple_tag-v4", 400)
         yield self._by_frames("PettingZoo, in turn", "Random", "classic/connect_four-v3", 2000)
         yield Case("Unity stand-in", 200, "frames", "Unity's client", self._unity)
+        yield Case("Ecology", 12, "creatures", "products", self._ecology)
         yield Case("Dataset", 150, "updates", "products", partial(self._offline, "BehaviorCloning", CAR, False))
 
     def growth(self) -> Iterator[Case]:
@@ -197,6 +198,18 @@ class TrainingCases:
     def _population(self, algorithm: str, size: int, folder: Path) -> Job:
         changes = {"agent.algorithm.population": size, "env.max_frame": None, "env.max_generation": 3}
         return self._job(spec_of(algorithm, CAR, 1, changes), folder)
+
+    def _ecology(self, creatures: int, folder: Path) -> Job:
+        frames, widths, bare = 2 * BATCH, [2 * 3 * 3, *HIDDEN, 20], self._bare
+        changes = {"env.num_agents": creatures, "env.width": creatures, "env.sight_len": 1, "env.max_frame": frames}
+        changes |= {"agent.net.hid_layers": HIDDEN, "meta.seed": 0, "meta.threads": 1, "meta.compile": self._compiled}
+        changes |= {"agent.algorithm.time_horizon": BATCH, "agent.algorithm.minibatch_size": BATCH}
+
+        def least(summary: Block) -> float:
+            update = 2 * bare.products(widths, BATCH, trained=True)
+            return frames * bare.products(widths, 1, nets=creatures) + summary["updates"] * update
+
+        return Job(partial(train, slm_lab.load_spec("ecology.json", "ecology_bandits", changes), folder), least)
 
     def _unity(self, frames: int, folder: Path) -> Job:
         from tests.unity.standin import build

@@ -118,9 +118,7 @@ def _session(entry: dict[str, Any]) -> list[str]:
 def _winner(summary: dict[str, Any]) -> list[str]:
     search, run = summary["search"], Path(summary["run"])
     fresh = [own for own in summary["sessions"] if own["trial"] == search["best_trial"] and own["confirmation"]]
-    confirmed = (
-        f"on {len(fresh)} fresh seeds" if fresh and all(own["status"] == "finished" for own in fresh) else "unconfirmed"
-    )
+    confirmed = f"on {len(fresh)} fresh seeds" if search["best_confirmed"] else "unconfirmed"
     return [
         f"Best: trial {search['best_trial']}, with {search['objective']} {search['best_value']:.6g} ({confirmed})",
         *(f"  {name} = {json.dumps(value, ensure_ascii=False)}" for name, value in search["best_parameters"].items()),

@@ -43,8 +43,14 @@ def for_habitat(spec: Spec) -> Spec:
         (
             not scorable or agent.centralized,
             ("agent", 0, "algorithm"),
-            "a creature needs action probabilities, and sees only its own window. Use PPO, ActorCritic or ACKTR, "
-            "with no centralized_critic.",
+            "a creature needs action probabilities, learns as it lives, and sees only its own window. Use PPO, "
+            "ActorCritic or ACKTR, with no centralized_critic.",
+        ),
+        (
+            agent.net and agent.episodic,
+            ("agent", 0, "memory"),
+            "a creature's only episode ends at its death, so it cannot wait for whole ones. Use PPO, ActorCritic or "
+            "ACKTR, with OnPolicyBatchReplay.",
         ),
         (agent.net and agent.share_weights, ("agent", 0, "share_weights"), "each creature learns alone. Set it false."),
     ]

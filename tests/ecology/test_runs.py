@@ -15,6 +15,7 @@ from slm_lab.agent.composite.stock import Stock
 from slm_lab.cli.main import app
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.stacked import StackedStep
+from slm_lab.env.ecology.env import EcologyEnv
 from slm_lab.spec.settings import with_defaults
 from slm_lab.workers.executor import InProcess
 from tests.resuming import finished, outcome, stop_at
@@ -256,6 +257,30 @@ def test_a_search_minimises_the_score_prunes_on_it_and_never_prefers_extinction(
     assert set(trials.error[0.5]) == {"the population died out at frame 2"}
 
 
+def test_a_winner_that_dies_out_on_fresh_seeds_is_not_confirmed(tmp_path, monkeypatch, no_report):
+    from slm_lab.experiment.runner import Runner
+
+    monkeypatch.setattr("slm_lab.experiment.search.experiment.make_executor", lambda *_, **__: InProcess(Runner))
+    begin, seeds = EcologyEnv._begin, []
+
+    def harsher_after_the_first_seed(env, seed):
+        begin(env, seed)
+        seeds.append(env.purpose.seed)
+        if seeds[-1] != seeds[0]:
+            env.world.creatures["health"] = 0.01
+
+    monkeypatch.setattr(EcologyEnv, "_begin", harsher_after_the_first_seed)
+    spec = ecology(meta={"leaders": 1, "leader_sessions": 2}, food_size_mean=0, aging_rate=0.005)
+    done = cli(
+        write_spec(tmp_path, spec | {"search": {"env.mut_p__grid_search": [0]}}),
+        "mine",
+        "search",
+        "--out",
+        tmp_path / "run",
+    )
+    assert done.exit_code == 0 and "(unconfirmed)" in done.output
+
+
 def test_dev_and_enjoy_show_the_grid_and_change_nothing(tmp_path, monkeypatch, no_report):
     monkeypatch.setattr("slm_lab.experiment.habitats.VISIT_FRAMES", 3)
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
@@ -285,6 +310,7 @@ def test_dev_and_enjoy_show_the_grid_and_change_nothing(tmp_path, monkeypatch, n
         ({"agent": {"share_weights": True}}, "agent.share_weights: each creature learns alone"),
         ({"agent": {"share_weights": True, "init_pool": 2}}, "agent.init_pool: needs"),
         ({"agent": {"algorithm": {"name": "DQN"}}}, "agent.algorithm: a creature needs action probabilities"),
+        ({"agent": {"memory": {"name": "OnPolicyReplay"}}}, "agent.memory: a creature's only episode ends"),
         ({"agent": {"algorithm": {"centralized_critic": True}}}, "no centralized_critic"),
     ],
 )

@@ -85,3 +85,13 @@ def test_atari_fetches_only_the_screens_that_are_used(monkeypatch):
             played.append([env.step(3)[:4] for _ in range(12)])
             assert len(fetched) == 12 * count
         np.testing.assert_equal(*played)
+
+
+@pytest.mark.parametrize("preprocess", [{}, {"preprocess": "none"}])
+def test_max_t_counts_its_steps_on_atari(preprocess):
+    pytest.importorskip("ale_py")
+    wrappers = [{"name": "slm_lab.env.gymnasium.wrappers:FrameSkip", "skip": 3}]
+    block = {"name": "ALE/Qbert-v5", "max_frame": 9, "max_t": 20, "wrappers": wrappers}
+    with Factory(GymnasiumSettings.parse(block | preprocess))() as env:
+        env.reset(seed=0)
+        assert [bool(env.step(0)[3]) for _ in range(20)] == [False] * 19 + [True]

@@ -10,8 +10,8 @@ from slm_lab.spec.errors import SpecError
 NONE = np.zeros((0, 1, 1), np.uint8)
 
 
-def compressor_of(shape, frames=1, **keys):
-    states = StateCodec(spaces.Box(0, 255, shape, np.uint8)).widened(frames)
+def compressor_of(shape, frames=1, white=255, **keys):
+    states = StateCodec(spaces.Box(0, white, shape, np.uint8)).widened(frames)
     return Compressor(CompressorSettings.parse({"downsample": [1, 1], **keys}), states)
 
 
@@ -34,6 +34,13 @@ def test_downsampling(shape, frames, grey):
     compressor = compressor_of(shape, frames, downsample=[3, 2])
     images = compressor.images(states, np.array([2, 0]), NONE).reshape(2, *compressor.shape)
     assert np.array_equal(images, [grey(states[row])[::3, ::2] for row in (2, 0)])
+
+
+@pytest.mark.parametrize("white", [1, 15, 255])
+def test_white_is_the_upper_bound_of_the_space(white):
+    images, black = white * as_bytes([[1, 0, 0, 0], [1, 1, 0, 0]]), np.zeros((1, 2, 2), np.uint8)
+    dictionary = compressor_of((2, 2), white=white, novelty=0.3).train(images, black)
+    assert dictionary[1:].tolist() == [[[white, white], [0, 0]]]
 
 
 def test_the_nearest_background_is_subtracted_without_wrapping():

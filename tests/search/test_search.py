@@ -144,6 +144,7 @@ def test_a_leader_that_was_only_lucky_loses(tmp_path):
     summary = search(paying({"env.kwargs__grid_search": cells}, meta=meta), tmp_path / "run")
     assert [float(row["value"]) for row in by_trial(tmp_path / "run")] == pytest.approx([1, 0], abs=1e-4)
     assert (summary["search"]["best_trial"], summary["search"]["best_value"]) == (1, 0)
+    assert summary["search"]["best_confirmed"]
 
 
 def test_names_stay_text_in_the_table(tmp_path):

@@ -36,7 +36,6 @@ class Reinforce(OnPolicy):
     """It has no critic to bootstrap from, so a return ends at a truncation too."""
 
     Settings = ReinforceSettings
-    shows_policy = True
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "OnPolicyReplay"},
         "net": {"hid_layers_activation": "tanh", "init_fn": "orthogonal_", "optim_spec": {"name": "Adam", "lr": 2e-3}},
@@ -57,7 +56,7 @@ class Reinforce(OnPolicy):
         super().check_settings(agent)
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
-        return self.choose(self.actor(batch), noise)
+        return {"action": self.actor(batch).sample(noise)}
 
     def learn(self) -> None:
         rollout = self.sample()

@@ -44,7 +44,8 @@ class Factory:
             self.vector_entry = None  # the id's own would preprocess, and clip the scores
         if isinstance(self.source, EnvSpec) and settings.is_standard_atari():
             with under("kwargs"):
-                self.atari = atari.arguments(self.source, self.kwargs, self.max_t)
+                # A wrapper's step may be several of the game's, so then only the outer limit applies.
+                self.atari = atari.arguments(self.source, self.kwargs, None if settings.wrappers else self.max_t)
             single = self.vector_entry = "ale_py.vector_env:AtariVectorEnv"
         self.only_vector = single is None
         self._entry: Any = single or self.vector_entry

@@ -55,6 +55,7 @@ class Standings:
             log.warning("Every leader failed on a fresh seed, so the winner's score is not confirmed.")
         value = self._confirmed(best.number) if best.number in leaders else None
         self._about |= {"best_trial": best.number, "best_value": best.value if value is None else value}
+        self._about["best_confirmed"] = value is not None
         self._about["best_parameters"] = {own.name: value for own, value in self._study.values(best.number).items()}
         path = self._record.path
         write_atomically(path / "best_spec.json", (path / f"t{best.number}" / "spec.json").read_bytes())

@@ -12,8 +12,8 @@ from slm_lab.agent.evolution.nes.settings import CompressorSettings
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError
 
-WHITE = 255
-_MOST_PIXELS = 2**31 // WHITE  # sums over an image have 32 bits, which is what makes them fast
+_BYTE = 255
+_MOST_PIXELS = 2**31 // _BYTE  # sums over an image have 32 bits, which is what makes them fast
 _TAKEN = 2**62
 
 
@@ -27,6 +27,7 @@ class Compressor:
         self.size = math.prod(self.shape)
         if self.size > _MOST_PIXELS:
             raise SpecError(f"it leaves {self.size:,} pixels, and the most is {_MOST_PIXELS:,}", "downsample")
+        self._white = states.parts[0].highest
         self._sources = np.ascontiguousarray(sources.reshape(self.size, -1), np.uint32)
 
     def images(self, states: np.ndarray, rows: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
@@ -37,11 +38,12 @@ class Compressor:
     def encode(self, images: np.ndarray, dictionary: np.ndarray) -> np.ndarray:
         """A code of 0s and 1s for each image. The images are left holding what their codes do not account for."""
         most = min(self.settings.max_active or max(2, len(dictionary) // 3), len(dictionary))
-        return _encode(images, dictionary.reshape(-1, self.size), most, self.settings.tolerance * WHITE * self.size)
+        tolerance = self.settings.tolerance * self._white * self.size
+        return _encode(images, dictionary.reshape(-1, self.size), most, tolerance)
 
     def first_dictionary(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         share = self.settings.seed_proportion
-        centroid = share * image + (1 - share) * rng.uniform(0, WHITE, self.size)
+        centroid = share * image + (1 - share) * rng.uniform(0, self._white, self.size)
         return centroid.round().astype(np.uint8).reshape(1, *self.shape)
 
     def train(self, images: np.ndarray, dictionary: np.ndarray) -> np.ndarray:
@@ -51,7 +53,7 @@ class Compressor:
                 break
             residual = image[None].copy()
             self.encode(residual, dictionary)
-            if residual.sum() >= self.settings.novelty * WHITE * self.size:
+            if residual.sum() >= self.settings.novelty * self._white * self.size:
                 dictionary = np.concatenate([dictionary, residual.reshape(1, *self.shape)])
         return dictionary
 
@@ -90,7 +92,7 @@ def _subtract(image: np.ndarray, other: np.ndarray) -> int:
 def _images(states: np.ndarray, rows: np.ndarray, sources: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
     pixels, channels = sources.shape
     images = np.empty((len(rows), pixels), np.uint8)
-    grey = (np.arange(WHITE * channels + 1) // channels).astype(np.uint8)  # by the channels' sum
+    grey = (np.arange(_BYTE * channels + 1) // channels).astype(np.uint8)  # by the channels' sum
     for index, row in enumerate(rows):
         state, image = states[row], images[index]
         for pixel in range(pixels):
