@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import reduce
@@ -119,7 +120,7 @@ def check_checkpoint(folder: Path, session: Session, fall_back: bool) -> None:
             raise SpecError(f"{folder} has results, but its checkpoints are gone. Resuming would start it again.")
         return
     for name, table in state["training"]["journal"]["tables"].items():
-        read_rows(folder / f"{name}.csv", **table)
+        deque(read_rows(folder / f"{name}.csv", **table), maxlen=0)
     spec, saved = session.spec, _shapes(state["session"])
     for path, shape in _shapes(capture(session)).items():
         if saved.get(path) != shape:

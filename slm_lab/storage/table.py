@@ -1,8 +1,8 @@
 """A CSV file that grows by blocks of rows."""
 
 import csv
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +39,25 @@ class Table:
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Keep only the first rows, with these columns."""
-        write_atomically(self.path, as_csv([state["columns"], *read_rows(self.path, **state)]))
+        write_atomically(self.path, as_csv(chain([state["columns"]], read_rows(self.path, **state))))
         self.columns, self.rows = state["columns"], state["rows"]
 
 
-def read_rows(path: Path, columns: Sequence[str], rows: int) -> list[list[str]]:
-    """The first rows of a table, which must have that many."""
-    found = []
+def read_rows(path: Path, columns: Sequence[str], rows: int) -> Iterator[list[str]]:
+    """The first rows of a table, which must have that many. They come one by one, as a trace may have millions."""
+    count = 0
     if rows and path.exists():
         with path.open(newline="", encoding="utf-8-sig") as file:
-            found = [[row.get(name) or "" for name in columns] for row in islice(csv.DictReader(file), rows)]
-    if len(found) < rows or (found and not found[0][0]):
+            lines = filter(None, csv.reader(file))
+            header = next(lines, [])
+            unchanged = header == columns
+            for row in islice(lines, rows):
+                if not unchanged or len(row) != len(header):
+                    cells = dict(zip(header, row, strict=False))
+                    row = [cells.get(name, "") for name in columns]
+                if not row[0] and not count:
+                    break
+                count += 1
+                yield row
+    if count < rows:
         raise SpecError(f"{path} had {rows} rows at the checkpoint, and has been cut short or changed since")
-    return found
