@@ -10,6 +10,7 @@ from tests.support import LEARNERS, QUICK, algorithm_of, blocks, play, score, se
 POLICY_GRADIENT = ["PPO", "ActorCritic", "ACKTR", "Reinforce"]
 WITH_VALUES = [name for name in LEARNERS if name != "Reinforce"]
 DISCRETE = [name for name in LEARNERS if name != "TD3"]
+EVOLVING = ["TPG", "NES"]
 SETTLING = {"net": {"lr_scheduler_spec": {"name": "LinearToZero"}}}
 SMALL_CONV = {
     "type": "ConvNet",
@@ -21,12 +22,18 @@ SMALL_RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 16,
 
 
 def test_these_tests_cover_the_registry():
-    assert set(QUICK) == set(ALGORITHMS.built_in)
+    assert {*QUICK, *EVOLVING} == set(ALGORITHMS.built_in)
 
 
 @pytest.mark.parametrize("name", DISCRETE)
 def test_a_bandit_whose_actions_start_at_minus_one(name):
     assert score(play(blocks(name, "Bandit", 1000, num_envs=4))) == 1
+
+
+@pytest.mark.parametrize("name", EVOLVING)
+def test_evolution_solves_that_bandit_too(name, tmp_path, no_report):
+    spec = blocks(name, "Bandit", None, agent={"algorithm": {"population": 20}}, max_generation=10)
+    assert session_of(spec, tmp_path).run()["sessions"][0]["score"] == 1
 
 
 @pytest.mark.parametrize("name", [*POLICY_GRADIENT, "SoftActorCritic", "CrossQ", "TD3"])

@@ -13,7 +13,7 @@ RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_l
 @pytest.mark.parametrize("copies", [1, 3])
 def test_the_target_syncs_on_its_own_count_of_frames(copies, monkeypatch):
     syncs = []
-    monkeypatch.setattr(Target, "follow", lambda self, fraction: syncs.append(fraction))
+    monkeypatch.setattr(Target, "follow", lambda self, fraction, live: syncs.append(fraction))
     agent = {"algorithm": {"training_frequency": 10, "training_start_step": 0}, "net": {"update_frequency": 501}}
     assert algorithm_of(play(blocks("DQN", frames=5010, num_envs=copies, agent=agent))).updates == 501
     assert syncs == [1.0] * 10
