@@ -4,9 +4,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+from slm_lab.compute import build
+
 os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 torch.set_num_threads(1)
+build.OPTIONS["aot_inductor.precompile_headers"] = True  # they pay over the dozens of builds here
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

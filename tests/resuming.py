@@ -9,6 +9,7 @@ import pytest
 
 import slm_lab
 from slm_lab.experiment.record import Record
+from slm_lab.rollout.generations import Generations
 from slm_lab.rollout.loop import Loop
 from tests.support import session_of
 
@@ -17,17 +18,19 @@ TIMES = ["wall_t", "fps"]
 
 def stop_at(tick, work, monkeypatch, error=None):
     """Run `work()` until this tick, and there press Ctrl-C, or with `error` crash without saving."""
-    original = Loop.tick
+    originals = {kind: kind.tick for kind in (Loop, Generations)}
 
     def counted(loop):
-        original(loop)
-        if loop.ticks == tick and not loop.envs[0].purpose.evaluation:
+        originals[type(loop)](loop)
+        purpose = loop.envs[0].purpose
+        if loop.ticks == tick and not (purpose.evaluation or (purpose.scoring and type(loop) is Loop)):
             if error:
                 raise error
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(type(error) if error else KeyboardInterrupt):
-        patch.setattr(Loop, "tick", counted)
+        for kind in originals:
+            patch.setattr(kind, "tick", counted)
         work()
 
 

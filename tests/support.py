@@ -32,6 +32,7 @@ QUICK = {
     "TD3": with_defaults(_OFF_POLICY, {"algorithm": _REPLAY, "net": {"polyak_coef": 0.05}}),
     "Random": {},
 }
+EVOLVING = ["TPG", "NES"]
 LEARNERS = [name for name in QUICK if name != "Random"]
 # The first two need a dataset. The others are learners from above, on another net or with another critic.
 OFFLINE = {"BehaviorCloning": _OFF_POLICY, "IQL": with_defaults(_OFF_POLICY, {"net": {"polyak_coef": 0.05}})}

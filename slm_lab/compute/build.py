@@ -12,6 +12,10 @@ import torch
 from torch import Tensor
 
 _THIN = 32
+OPTIONS = {
+    "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
+    "aot_inductor.precompile_headers": False,  # for one run's steps, they take longer to make than they save
+}
 
 
 def quick_tanh(x: Tensor) -> Tensor:
@@ -45,10 +49,6 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
         aten.bmm.default: _mm,
         aten.addmm.default: _addmm,
     }
-    options = {
-        "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
-        "aot_inductor.precompile_headers": False,  # they take longer to make than they save
-    }
     with (
         tempfile.TemporaryDirectory(dir=path.parent) as packages,
         tempfile.TemporaryDirectory() as scratch,
@@ -68,5 +68,5 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
         graph.recompile()
         program = torch.export.export(graph, tuple(inputs))
         package = Path(packages) / "step.pt2"
-        aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+        aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(OPTIONS))
         package.replace(path)

@@ -5,12 +5,11 @@ import pytest
 from slm_lab import SpecError
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from tests.envs import ACTION_SPACES, OBSERVATIONS
-from tests.support import LEARNERS, QUICK, algorithm_of, blocks, play, score, session_of, value_at
+from tests.support import EVOLVING, LEARNERS, QUICK, algorithm_of, blocks, play, score, session_of, value_at
 
 POLICY_GRADIENT = ["PPO", "ActorCritic", "ACKTR", "Reinforce"]
 WITH_VALUES = [name for name in LEARNERS if name != "Reinforce"]
 DISCRETE = [name for name in LEARNERS if name != "TD3"]
-EVOLVING = ["TPG", "NES"]
 SETTLING = {"net": {"lr_scheduler_spec": {"name": "LinearToZero"}}}
 SMALL_CONV = {
     "type": "ConvNet",

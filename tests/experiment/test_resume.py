@@ -18,7 +18,7 @@ from slm_lab.env.pettingzoo import games
 from slm_lab.rollout.saved_agent import weights_sha256
 from slm_lab.spec.settings import with_defaults
 from tests.resuming import finished, outcome, stop_at
-from tests.support import OFFLINE, ROOT, algorithm_of, blocks, game, record, session_of
+from tests.support import EVOLVING, OFFLINE, ROOT, algorithm_of, blocks, game, record, session_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -41,6 +41,9 @@ AGENTS = {
 def case_for(name):
     if name == "MAPPO":
         return game(name, "mpe/simple_speaker_listener-v4", 300, **SCALED)
+    if name in EVOLVING:
+        own = {"algorithm": {"population": 6}}
+        return blocks(name, "CartPole-v1", None, agent=own, max_generation=8, meta={"eval_generations": 3})
     env = "Pendulum-v1" if name in ("TD3", "CrossQ", "SoftActorCritic") else "CartPole-v1"
     spec = blocks(name, env, 300, agent=AGENTS.get(name), **SCALED)
     second = spec["env"] | {"name": "Acrobot-v1", "max_frame": 200, "clock_speed": 2}
@@ -84,7 +87,7 @@ def test_every_algorithm_and_layout_resumes_exactly_in_a_new_process(tmp_path, m
     for name, spec in CASES.items():
         spec = with_defaults(spec, filled) if name in (*OFFLINE, "DQN") else spec
         expected[name], run = finished(spec, tmp_path / "whole" / name), tmp_path / name
-        first, second = sorted(rng.sample(range(1, 100), 2))
+        first, second = sorted(rng.sample(range(1, 8 if name in EVOLVING else 100), 2))
         stop_at(first, session_of(spec, run).run, monkeypatch)
         stop_at(second, slm_lab.Trial.resume(run).run, monkeypatch, MemoryError())
     script = [sys.executable, "-m", "tests.resuming", *(tmp_path / name for name in CASES)]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from slm_lab.agent.losses import LossSettings
 from slm_lab.agent.schedules import LRSchedulerSpec, ScheduledSettings
+from slm_lab.compute.compiler import torch_settings
 from slm_lab.compute.optimizers import OptimSpec
 from slm_lab.compute.step import Batch
 from slm_lab.space.observations import StateCodec
@@ -131,7 +132,8 @@ class Net(nn.Module):
         """The layer, with its weights drawn as `init_fn` says."""
         name = self.settings.init_fn
         if name:
-            getattr(nn.init, name)(layer.weight)
+            with torch_settings(threads=1):  # on shared cores, a second thread makes a small QR far slower
+                getattr(nn.init, name)(layer.weight)
             layer.weight.data *= gain / 2**0.5 if name.startswith("kaiming") else gain  # kaiming has √2 built in
             nn.init.zeros_(layer.bias)
         return layer
