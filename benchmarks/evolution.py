@@ -43,7 +43,6 @@ ATARI = {
     "tpg_boxing": {"env.max_generation": 2},
     "six_neurons_demon_attack": {
         "env.max_generation": 3,
-        "agent.algorithm.episodes": 2,
         "agent.algorithm.compressor": {"novelty": 1e-6, "tolerance": 0, "max_centroids": 50},
     },
 }

@@ -28,6 +28,9 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != torch.float32:
         return NotImplemented
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if left.dim() == 3 and rows == 1 and inner >= _THIN and columns >= _THIN // 2:
+        # A layer of many bodies. BLAS is several times faster than the loop that Inductor makes of a plain `bmm`.
+        return torch.baddbmm(left.new_zeros(len(left), 1, columns), left, right)
     if min(rows, inner, columns) == 1:  # as a loop, which fuses with its neighbours
         return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
     if columns < _THIN <= min(rows, inner) and right.stride(-1) == 1:
