@@ -3,7 +3,7 @@
 python benchmarks/ecology.py [--part speed|memory|learning|selection] [--out DIR]
 
 speed       `ecology` and `ecology_large` in their steady state, with logging, against one torch learner for each
-            creature. It takes about a minute once the steps are compiled.
+            creature. It takes about 2 minutes once the steps are compiled.
 memory      The process's size over 100,000 births, of short-lived creatures with small nets. About 5 minutes.
 learning    The policy score of the three bandit specs, on 5 seeds. About 2 minutes.
 selection   `ecology` and its control, on 5 seeds. About 6 minutes. Finished runs in --out are reused.
@@ -109,7 +109,7 @@ def speed() -> list[dict[str, str]]:
     cases = {
         "A learner for each creature": baseline_speed(192),
         "`ecology`": lab_speed("ecology", 2000),
-        "`ecology_large`": lab_speed("ecology_large", 400),
+        "`ecology_large`": lab_speed("ecology_large", 2000),
     }
     slowest = next(own["wall"] / own["steps"] for own in cases.values())
     return [
