@@ -10,6 +10,7 @@ from slm_lab.spec.errors import SpecError
 
 # A bound this large stands for "none", as float32's largest value often does.
 _NO_BOUND = 1e30
+_FEW = 32  # rows that Python checks sooner than numpy starts up
 
 
 class ActionCodec:
@@ -44,6 +45,10 @@ class ActionCodec:
 
     def invalid_rows(self, actions: np.ndarray) -> np.ndarray | None:
         """The rows that are not finite or name a choice that does not exist, if there are any."""
+        if self._plain_index and 0 < len(actions) <= _FEW:
+            chosen = actions.ravel().tolist()
+            if min(chosen) >= 0 and max(chosen) < self.branches[0]:
+                return None
         if not self.continuous:
             wrong = actions.view(np.uint64) >= self._counts
         else:
