@@ -54,16 +54,16 @@ class Playback:
 
     def enjoy(self, episodes: int | None, seed: int | None, video: Path | None, out: Path | None) -> dict[str, Any]:
         """Show episodes in a window, or record them. With no display and no `video`, that is a new GIF in `out`."""
-        if has_habitat(self._spec):
+        if visiting := has_habitat(self._spec):
             self._require_own_world(episodes, seed)
         if video is None and has_display():
-            if has_habitat(self._spec):
+            if visiting:
                 return self._visit(lambda visit: visit.run(0, on_tick=lambda env: cast(Habitat, env).show()))
             return self._play("enjoy", episodes or 3, seed, "human", lambda evaluator, _, own: evaluator.run(own))
         names = ((out or self._run.path) / f"enjoy{f'_{number}' if number > 1 else ''}.gif" for number in count(1))
         path = video or next(name for name in names if not name.exists())
         check_video_path(path)
-        if has_habitat(self._spec):
+        if visiting:
             return self._visit(lambda visit: record(visit, 0, path)) | {"files": [str(path)]}
         files = []
 
