@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Actor:
     """Supplies `act` with noise and recurrent carries, and writes what it returns into the group's decision.
 
-    In an evaluation it runs eagerly: that is too short to repay a compile.
+    In an evaluation it is never compiled: that is too short to repay it.
     """
 
     def __init__(self, learner: "Learner", group: Group, greedy: bool) -> None:
@@ -28,11 +28,11 @@ class Actor:
         own = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
         training = any(group.clock is clock for clock in learner.context.clocks)
         learner.eval()
-        name, compiler = f"{type(learner).__name__}.act", learner.context.compiler if training else None
-        self._inputs = self._build(name, group.rows.percept | own, compiler)
+        name, compiler = f"{type(learner).__name__}.act", learner.context.compiler
+        self._inputs = self._build(name, group.rows.percept | own, compiler if training else compiler.without_builds())
         self._noise = self._inputs.get("noise")
 
-    def _build(self, name: str, example: Columns, compiler: Compiler | None) -> Columns:
+    def _build(self, name: str, example: Columns, compiler: Compiler) -> Columns:
         """Make `_run`, and return the arrays that it reads."""
         step = Step(name, self._learner, self._decide, example, compiler)
         self._run: Any = step.__call__

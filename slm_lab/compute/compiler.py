@@ -43,15 +43,22 @@ def torch_settings(threads: int, deterministic: bool = False) -> Iterator[None]:
 
 
 class Compiler:
-    """Hands out native code for a session's steps, and counts the time that it took to get it."""
+    """Hands out native code for a session's steps, and counts the time that it took to get it.
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
+    With `traces`, a step that is not compiled runs from a trace.
+    """
+
+    def __init__(self, enabled: bool, traces: bool = False) -> None:
+        self.enabled, self.traces = enabled, traces
         self.building = False
         self.seconds = 0.0
         self.compiled_steps: set[str] = set()
         # Once it has freed a block this large, glibc keeps a step's scratch memory instead of unmapping it every time.
         torch.empty(30_000_000, dtype=torch.uint8)
+
+    def without_builds(self) -> "Compiler":
+        """For steps that run too little to repay one."""
+        return Compiler(False, self.traces)
 
     def load(self, name: str, digest: str, function: Callable[..., object], inputs: Sequence[Tensor]) -> Any:
         """A runner for `function`, whose fingerprint is `digest`. It is built if the cache lacks it."""

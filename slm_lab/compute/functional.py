@@ -1,5 +1,6 @@
 """A module's method as a function of tensors alone, which is what can be traced."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,10 +17,17 @@ class Functional:
     """Call it with tensors like `arguments`: those of the state, the batch and the results that the function uses.
 
     It changes them in place. `roles` says which is which, as ("state", name), ("batch", name) or ("result", name).
-    Raises UntraceableError if the function is not one of tensors alone.
+    Raises UntraceableError if the function is not one of tensors alone, or computes more than `most_bytes`.
     """
 
-    def __init__(self, name: str, owner: nn.Module, function: Callable[[Batch], Batch], batch: Batch) -> None:
+    def __init__(
+        self,
+        name: str,
+        owner: nn.Module,
+        function: Callable[[Batch], Batch],
+        batch: Batch,
+        most_bytes: float = math.inf,
+    ) -> None:
         self._name, self._owner, self._function = name, owner, function
         self._state, self._batch = state_tensors(owner), batch
         given = [*self._state.values(), *batch.values()]
@@ -27,7 +35,7 @@ class Functional:
             results = self._evaluate([tensor.detach().clone() for tensor in given])
         self.results = {key: torch.zeros(tensor.shape, dtype=tensor.dtype) for key, tensor in results.items()}
         self._tensors = [tensor.detach() for tensor in (*given, *self.results.values())]
-        recording = self._record()
+        recording = self._record(most_bytes)
         self.digest, self._used = recording.digest, recording.used
         parts = {"state": self._state, "batch": batch, "result": self.results}
         roles = [(role, name) for role, names in parts.items() for name in names]
@@ -47,7 +55,7 @@ class Functional:
             self._next_audit *= 32
             if self._record().digest != self.digest:
                 raise RunError(
-                    f"{self._name} depends on a Python value that has changed since it was compiled. Keep that value "
+                    f"{self._name} depends on a Python value that has changed since it was traced. Keep that value "
                     "in a buffer or a schedule, or run with --set meta.compile=false."
                 )
 
@@ -62,5 +70,5 @@ class Functional:
         for key, destination in zip(self.results, tensors[len(tensors) - len(self.results) :], strict=True):
             destination.copy_(results[key].detach())
 
-    def _record(self) -> Recording:
-        return Recording(self._in_place, [tensor.clone() for tensor in self._tensors])
+    def _record(self, most_bytes: float = math.inf) -> Recording:
+        return Recording(self._in_place, [tensor.clone() for tensor in self._tensors], most_bytes)

@@ -5,6 +5,7 @@ made, and no other edit does. Recording takes milliseconds, where a real trace m
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,23 +18,33 @@ class UntraceableError(Exception):
     """A step cannot be compiled. The message completes "it runs eagerly, because"."""
 
 
-class Recording(TorchDispatchMode):
-    """Runs `function(*inputs)` once. `digest` is its fingerprint, and `used` the positions of the inputs it needs."""
+class Watching(TorchDispatchMode):
+    """Is shown each of a function's operations, those of its backward pass too."""
 
-    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._seen = list(inputs)  # keeps every tensor alive, so that no id is reused
-        self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
-        self._order: dict[int, int] = {}  # tensors renumbered by first use, so that unused inputs do not count
-        self._hash = hashlib.sha256()
-        with torch.random.fork_rng(devices=[]), self:
+    def watch(self, function: Callable[..., object], inputs: Sequence[Tensor]) -> None:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]), self:
             function(*inputs)
-        self.digest = self._hash.hexdigest()
-        self.used = [number for number in self._order if number < len(inputs)]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes a second
+
+
+class Recording(Watching):
+    """Runs `function(*inputs)` once. `digest` is its fingerprint, and `used` the positions of the inputs it needs.
+
+    It gives up on a function that computes more than `most_bytes`.
+    """
+
+    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor], most_bytes: float = math.inf) -> None:
+        super().__init__()
+        self._seen = list(inputs)  # keeps every tensor alive, so that no id is reused
+        self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+        self._order: dict[int, int] = {}  # tensors renumbered by first use, so that unused inputs do not count
+        self._hash, self._room = hashlib.sha256(), most_bytes
+        self.watch(function, inputs)
+        self.digest = self._hash.hexdigest()
+        self.used = [number for number in self._order if number < len(inputs)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,7 +57,10 @@ class Recording(TorchDispatchMode):
         result = func(*args, **kwargs)
         for tensor in result if isinstance(result, list | tuple) else [result]:
             if isinstance(tensor, Tensor):
+                self._room -= 0 if func.is_view or id(tensor) in self._numbers else tensor.nbytes
                 self._number(tensor)
+        if self._room < 0:
+            raise UntraceableError("it is too large")
         return result
 
     def _number(self, tensor: Tensor) -> None:

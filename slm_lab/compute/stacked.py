@@ -13,7 +13,9 @@ from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.functional import Batch, Functional
 from slm_lab.compute.step import Columns, Step, as_batch
 
-Traces = dict[tuple[str, int], tuple[Callable[..., object], list[int]]]  # by fingerprint and width
+# By fingerprint and width: a stacked graph, and the positions of what it changes. Each takes seconds to make.
+_graphs: dict[tuple[str, int], tuple[Callable[..., object], list[int]]] = {}
+_MOST_GRAPHS = 64
 
 
 class StackedStep:
@@ -30,11 +32,10 @@ class StackedStep:
         function: Callable[[Batch], Batch],
         example: Columns,
         width: int,
-        compiler: Compiler | None,
-        traces: Traces,
+        compiler: Compiler,
         compiled: bool = True,
     ) -> None:
-        """Tracing is spared if `traces` has its like. It counts as the compiler's time, even if not `compiled`."""
+        """Making its graph counts as the compiler's time, even if not `compiled`."""
         started = time.perf_counter()
         self._single = Functional(name, example_owner, function, as_batch(example))
         holder, arrays = nn.Module(), {}
@@ -47,19 +48,20 @@ class StackedStep:
             {name: array for (role, name), array in arrays.items() if role == wanted}
             for wanted in ("state", "batch", "result")
         )
-        if (key := (self._single.digest, width)) not in traces:
-            graph, changed = _trace(self._single)
-            traces[key] = _stack(graph, list(holder.buffers())), changed
-        stacked_graph, changed = traces[key]
+        if (key := (self._single.digest, width)) not in _graphs:
+            if len(_graphs) == _MOST_GRAPHS:
+                del _graphs[next(iter(_graphs))]
+            graph, changed = _pure_graph(self._single)
+            _graphs[key] = _stack(graph, list(holder.buffers())), changed
+        stacked_graph, changed = _graphs[key]
         self._changed = [name for role, name in (self._single.roles[index] for index in changed) if role == "state"]
-        if compiler:
-            compiler.seconds += time.perf_counter() - started
+        compiler.seconds += time.perf_counter() - started
 
         def run(_: Batch) -> Batch:
             stacked_graph(*holder._buffers.values())
             return {}
 
-        self._step = Step(f"{name} × {width}", holder, run, {}, compiler if compiled else None)
+        self._step = Step(f"{name} × {width}", holder, run, {}, compiler if compiled else compiler.without_builds())
 
     def load(self, place: int, state: Mapping[str, np.ndarray]) -> None:
         for name, stacked in self.state.items():
@@ -74,7 +76,7 @@ class StackedStep:
         self._step({})
 
 
-def _trace(function: Functional) -> tuple[Any, list[int]]:
+def _pure_graph(function: Functional) -> tuple[Any, list[int]]:
     """The function as a graph that changes only its arguments, and only at its end; and their positions.
 
     A function that calls autograd cannot go under `vmap`, but the operations that it runs can.

@@ -1,14 +1,16 @@
-"""A step: one function of a module's state and a batch, run eagerly or compiled whole."""
+"""A step: one function of a module's state and a batch, run eagerly, from a trace, or compiled whole."""
 
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from slm_lab.compute import trace
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.device import DeviceStep
 from slm_lab.compute.functional import Batch, Functional
@@ -36,29 +38,38 @@ class Step:
     `inputs`, whose shapes, types and strides are fixed by the example. An owner with `twins` runs on their device.
     """
 
+    @torch.inference_mode(False)  # a saved policy may first act within it
     def __init__(
         self,
         name: str,
         owner: nn.Module,
         function: Callable[[Batch], Batch],
         example: Columns,
-        compiler: Compiler | None,
+        compiler: Compiler,
     ) -> None:
         self.name, self._function = name, function
         self._batch = as_batch({key: np.asarray(column) for key, column in example.items()})
         self.inputs = {key: tensor.numpy() for key, tensor in self._batch.items()}
-        self._runner: Any = None
+        self._run: Callable[[], object] | None = None
         twins = getattr(owner, "twins", None)
         self._on_device = twins and DeviceStep(name, twins, function, self._batch)
-        if twins or compiler is None or not compiler.enabled:
-            return
-        started = time.perf_counter()
-        try:
-            self._compile(owner, compiler)
-        except UntraceableError as reason:
-            log.warning("%s runs eagerly, because %s.", name, reason)
-        finally:
-            compiler.seconds += time.perf_counter() - started
+        if compiler.enabled and not twins:
+            started = time.perf_counter()
+            try:
+                self._compile(owner, compiler)
+            except UntraceableError as reason:
+                log.warning("%s runs eagerly, because %s.", name, reason)
+            finally:
+                compiler.seconds += time.perf_counter() - started
+        elif compiler.traces and not twins and trace.is_built_in(owner):
+            with suppress(UntraceableError):
+                functional = Functional(name, owner, function, self._batch, trace.MOST_BYTES)
+                self._bind(functional, trace.Trace(functional, functional.arguments).run)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether its function's Python code is skipped, for a trace or for compiled code."""
+        return self._run is not None
 
     def __call__(self, columns: Mapping[str, np.ndarray]) -> Columns:
         """Run on these columns, and on what the other `inputs` hold. The result is valid until the next call."""
@@ -67,20 +78,24 @@ class Step:
         inputs = self.inputs
         for key, column in columns.items():
             inputs[key][...] = column
-        if self._runner is None:
+        if self._run is None:
             return {key: tensor.detach().numpy() for key, tensor in self._function(dict(self._batch)).items()}
         self._functional.audit()
-        self._runner.run(self._functional.arguments)
+        self._run()
         return self._outputs
 
-    def _compile(self, owner: nn.Module, compiler: Compiler) -> None:
-        self._functional = functional = Functional(self.name, owner, self._function, self._batch)
+    def _bind(self, functional: Functional, run: Callable[[], object]) -> None:
+        self._functional, self._run = functional, run
         self._outputs = {key: tensor.numpy() for key, tensor in functional.results.items()}
+
+    def _compile(self, owner: nn.Module, compiler: Compiler) -> None:
+        functional = Functional(self.name, owner, self._function, self._batch)
         try:
-            self._runner = compiler.load(
+            runner = compiler.load(
                 self.name, functional.digest, lambda *given: functional(*given), functional.arguments
             )
         except Exception as error:
             log.debug("Compiling failed", exc_info=True)
             summary = next(iter(str(error).strip().splitlines()), "")
             raise UntraceableError(f"compiling it failed ({type(error).__name__}: {summary})") from error
+        self._bind(functional, partial(runner.run, functional.arguments))

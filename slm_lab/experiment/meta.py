@@ -59,6 +59,9 @@ class MetaSettings(Settings):
     many as the cores can run with `threads` each."""
     compile: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"
     """Whether to compile acting and updating. `auto` does where the run is long enough to repay it."""
+    trace: bool | None = None
+    """Whether a built-in step that is not compiled repeats a trace of its operations, and so skips its Python code. By
+    default it does, unless `compile` is false."""
 
     @model_validator(mode="after")
     def _can_stop(self) -> Self:

@@ -119,7 +119,7 @@ class Playback:
             own_seed = derive_seed(entry["seed"] if seed is None else seed, "playback")
             bodies: list[dict[str, Any]] = []
             with torch_settings(entry["threads"]), spec.explaining():
-                algorithms = [unpack_agent(saved) for saved in policy["agents"]]
+                algorithms = [unpack_agent(saved, traces=spec.meta.trace is not False) for saved in policy["agents"]]
                 for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
                     processes = spec.meta.workers or usable_cores()
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")

@@ -46,6 +46,7 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         eval_max_t=meta.eval_max_t or max(env.step_limit() or EVAL_MAX_T for env in spec.env),
         threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores()),
         compile=not evolving and _compiles(spec, groups),
+        trace=meta.compile is not False if meta.trace is None else meta.trace,
     )
     return spec.replace(meta=meta)
 
@@ -95,7 +96,7 @@ def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
     sharing = max(spec.meta.max_session / 2, 1)  # seeds share one build, and two at least tend to run at once
     wanted = repays_compiling(spec, groups, sharing) if spec.meta.compile == "auto" else spec.meta.compile
     if wanted and not has_cpp_compiler():
-        log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is several times faster.")
+        log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is about twice as fast.")
         return False
     return bool(wanted)
 

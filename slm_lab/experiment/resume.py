@@ -36,7 +36,7 @@ _FREE_SEARCH_KEYS = (
     *("max_trial", "leaders", "leader_sessions", "pruner"),
     *("workers", "executor", "ray_address", "checkpoint_frequency", "tensorboard"),
 )
-_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile")
+_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile", "trace")
 
 
 def inherit(spec: Spec, earlier: Spec) -> Spec:

@@ -20,7 +20,7 @@ from slm_lab.experiment.evolving import check_evolution, evolver, generations
 from slm_lab.experiment.habitats import for_habitat
 from slm_lab.experiment.journal import Stopwatch
 from slm_lab.experiment.resolve import announce, resolve
-from slm_lab.experiment.spec import Spec
+from slm_lab.experiment.spec import Spec, require_spec
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
 from slm_lab.rollout.saved_agent import start_from, weights_sha256
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 # The saved agents that agents start from, by their index; and the size of any dataset.
 Starts = dict[str, dict[str, Any]]
+_FOR_DEV = {"compile": False, "trace": False, "max_session": 1, "executor": "local"}
 
 
 class Session:
@@ -60,14 +61,14 @@ class Session:
         processes: int | None = None,
         starts: Starts | None = None,
     ) -> None:
+        require_spec(spec)
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
         self.has_run = self.ran_elsewhere = False
         self._resources = ExitStack()
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
-            changes: dict[str, Any] = {"compile": False, "max_session": 1, "executor": "local"} if dev else {}
-            spec = with_seed(spec.replace(meta=spec.meta.replace(**changes)))
+            spec = with_seed(spec.replace(meta=spec.meta.replace(**_FOR_DEV if dev else {})))
             spec = for_habitat(spec)
             check_evolution(spec)
             self.evolving = evolver(spec) is not None
@@ -78,7 +79,7 @@ class Session:
             self.habitat = next((env for env in self.envs if isinstance(env, Habitat)), None)
             self.spec = resolve(spec, self.aeb_space.groups)
             self.meta = cast(Any, self.spec.meta)  # no value in it is left open now
-            self.compiler = Compiler(self.meta.compile)
+            self.compiler = Compiler(self.meta.compile, self.meta.trace)
             self.watch = Stopwatch(self.compiler)
             self.starts = read_starts(self.spec) if starts is None else dict(starts)
             with self.computing():

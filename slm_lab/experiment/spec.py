@@ -155,6 +155,11 @@ def _explaining(source: str, blocks: Mapping[str, Any]) -> Iterator[None]:
         raise
 
 
+def require_spec(given: object) -> None:
+    if not isinstance(given, Spec):
+        raise TypeError(f"expected a Spec, got {show(given)}. Use make_spec(a_dict), or load_spec(file, name).")
+
+
 def load_spec(
     file: str | Path,
     name: str,

@@ -5,6 +5,8 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from slm_lab.agent.agent import build_algorithm
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.composite.base import by_label
@@ -67,15 +69,18 @@ def stand_in(a: int, packed: dict[str, Any], slots: list[int] | None = None) -> 
     return group
 
 
-def unpack_agent(saved: dict[str, Any], only: Group | None = None, float32: bool = False) -> Algorithm:
+def unpack_agent(
+    saved: dict[str, Any], only: Group | None = None, float32: bool = False, traces: bool = True
+) -> Algorithm:
     """The agent's algorithm. Where bodies have their own weights, `only` is a stand-in for those that are needed."""
     block, changes = saved["settings"], {"gpu": False} | ({"precision": "float32"} if float32 else {})
     block = block | {role: block[role] | changes for role in ("net", "critic_net") if block[role]}
     agent = AgentSettings.parse(block)
     groups = [only] if only and not agent.share_weights else [stand_in(saved["a"], own) for own in saved["groups"]]
     envs = {own["e"]: _Scaling(own["normalize_obs"]) for own in saved["groups"]}
-    with seeded_globals(0):
-        algorithm = build_algorithm(Context(agent.timed(1), agent, groups, envs, [Clock(1)], 0, Compiler(False)))
+    context = Context(agent.timed(1), agent, groups, envs, [Clock(1)], 0, Compiler(False, traces))
+    with seeded_globals(0), torch.inference_mode(False):
+        algorithm = build_algorithm(context)
     algorithm.load_weights(saved["weights"])
     return algorithm
 

@@ -1,4 +1,4 @@
-"""Every algorithm trains to the same weights compiled and eagerly, within rounding."""
+"""Every algorithm trains to the same weights compiled, traced and eagerly, within rounding."""
 
 import numpy as np
 import pytest
@@ -29,19 +29,22 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", [*LEARNERS, *OFFLINE])
-def test_compiled_and_eager_agree(name, caplog, tmp_path):
+def test_compiled_traced_and_eager_agree(name, caplog, tmp_path):
     # Adam turns a gradient that is only rounding noise into a whole step, unless eps is well above that noise.
     calm = {} if name == "ACKTR" else {"agent": {"net": {"optim_spec": {"eps": 1e-3, "lr": 0.003}}}}
     if name in OFFLINE:
         calm = with_defaults(calm, {"agent": {"memory": {"dataset": record(tmp_path, "Pendulum-v1", episodes=1)}}})
     keys = with_defaults(calm, CASES.get(name, {"env": "Pendulum-v1"}))
-    start, eager, compiled = (
-        play(blocks(name, frames=128, num_envs=4, meta={"compile": compiles}, **keys), frames)
-        for compiles, frames in [(False, 1), (False, 128), (True, 128)]
+    start, eager, traced, compiled = (
+        play(blocks(name, frames=128, num_envs=4, meta={"compile": compiles, "trace": traces}, **keys), frames)
+        for compiles, traces, frames in [(False, False, 1), (False, False, 128), (False, True, 128), (True, False, 128)]
     )
+    assert all(step.is_traced for step in algorithm_of(traced)._update_steps.values())
+    assert not any(step.is_traced for step in algorithm_of(eager)._update_steps.values())
     assert len(compiled.compiler.compiled_steps) >= (1 if name in OFFLINE else 2)  # those never act while they train
     assert "eagerly" not in caplog.text
     assert algorithm_of(eager).updates == algorithm_of(compiled).updates >= 2
     assert max(np.abs(eager.weights()[key] - start.weights()[key]).max() for key in eager.weights()) > 1e-3
     for key, expected in eager.weights().items():
-        np.testing.assert_allclose(compiled.weights()[key], expected, atol=1e-5, rtol=1e-5, err_msg=key)
+        for other in (traced, compiled):
+            np.testing.assert_allclose(other.weights()[key], expected, atol=1e-5, rtol=1e-5, err_msg=key)

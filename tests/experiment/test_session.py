@@ -162,3 +162,10 @@ def test_a_trial_runs_distinct_seeds_each_of_which_can_be_run_alone(tmp_path):
 def test_the_recorded_spec_keeps_infinities_and_arrays(tmp_path):
     run(blocks(frames=1, max_t=1, kwargs={"length": np.inf, "truncate": np.array([1])}), tmp_path)
     assert slm_lab.load_spec(tmp_path / "spec.json", "spec").env[0].kwargs == {"length": np.inf, "truncate": [1]}
+
+
+@pytest.mark.parametrize("kind", ["Session", "Trial", "Experiment"])
+@pytest.mark.parametrize("given", [blocks(), "demo.json"])
+def test_what_is_not_yet_a_spec_is_refused_with_the_way_to_make_one(kind, given):
+    with pytest.raises(TypeError, match=r"make_spec.*load_spec"):
+        getattr(slm_lab, kind)(given)

@@ -11,7 +11,7 @@ from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.composite.base import Lesson, Request, rounds
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.recording import UntraceableError
-from slm_lab.compute.stacked import StackedStep, Traces
+from slm_lab.compute.stacked import StackedStep
 from slm_lab.compute.step import Batch, Columns
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,12 @@ class Batcher:
     With `changing` bodies either may be needed at any time, so both steps are built at once, and none mid-run.
     """
 
-    def __init__(self, bodies: int, compiler: Compiler, traces: Traces, changing: bool) -> None:
+    def __init__(self, bodies: int, compiler: Compiler, changing: bool) -> None:
         width, least = _COMPILED if compiler.enabled else _EAGER
         if changing and compiler.enabled and torch.get_num_threads() == 1:
             width = 1  # batching saves a seventh of an update here, and keeping the bodies in step costs more
         self.width, self._least = min(width, bodies), min(least, bodies // 2 + 1)
         self._compiler, self._changing = compiler, changing and compiler.enabled
-        self._traces = traces
         self._steps: dict[tuple[Hashable, int], StackedStep | None] = {}
 
     def train(self, members: Sequence[Learner]) -> None:
@@ -68,15 +67,13 @@ class Batcher:
         name, columns = f"{type(member).__name__}.{request.method.__name__}", request.columns
         try:
             if not request.rows:
-                return StackedStep(
-                    name, member, member.prepared(request.method), columns, width, self._compiler, self._traces
-                )
+                return StackedStep(name, member, member.prepared(request.method), columns, width, self._compiler)
             if width < self.width:
                 return None
             padded = {key: np.resize(own, (request.rows, *own.shape[1:])) for key, own in columns.items()}
             # Only where bodies go one by one does an estimate's overhead repay a build.
             estimate, compiled = _estimating(member, request.method), width == 1 and self._changing
-            return StackedStep(name, member, estimate, padded, width, self._compiler, self._traces, compiled)
+            return StackedStep(name, member, estimate, padded, width, self._compiler, compiled)
         except UntraceableError as reason:
             log.warning("%s runs body by body, because %s.", name, reason)
             return None

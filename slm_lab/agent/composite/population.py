@@ -16,9 +16,10 @@ from slm_lab.agent.composite.inbox import Inbox
 from slm_lab.agent.composite.stock import Stock
 from slm_lab.agent.context import Context
 from slm_lab.agent.schedules import Hyper
+from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.recording import UntraceableError
-from slm_lab.compute.stacked import StackedStep, Traces
+from slm_lab.compute.stacked import StackedStep
 from slm_lab.compute.step import Columns
 from slm_lab.space.group import Group
 from slm_lab.space.seeds import derive_seed, seeded_globals
@@ -42,11 +43,9 @@ class _Cohort:
 class _StackedActor(Actor):
     """Acts for a group in one step, each body with its own weights. Those that are `stale` are copied in first."""
 
-    def __init__(
-        self, members: Any, labels: list[str], group: Group, greedy: bool, hyper: Hyper, traces: Traces
-    ) -> None:
+    def __init__(self, members: Any, labels: list[str], group: Group, greedy: bool, hyper: Hyper) -> None:
         """`members` has the learner for each body's label."""
-        self._members, self.stale, self._traces = members, set(labels), traces
+        self._members, self.stale = members, set(labels)
         self._places: dict[str, list[int]] = {}
         for place, label in enumerate(labels):
             self._places.setdefault(label, []).append(place)
@@ -57,10 +56,10 @@ class _StackedActor(Actor):
             if f"hyper.{name}" in self._stacked.state
         ]
 
-    def _build(self, name: str, example: Columns, compiler: Any) -> Columns:
+    def _build(self, name: str, example: Columns, compiler: Compiler) -> Columns:
         one_body = {key: column[: self._group.copies] for key, column in example.items()}
         bodies = len(self._group.slots)
-        self._stacked = StackedStep(name, self._learner, self._decide, one_body, bodies, compiler, self._traces)
+        self._stacked = StackedStep(name, self._learner, self._decide, one_body, bodies, compiler)
         inputs, self._results = (
             {key: array.reshape(len(self._group.rows), *array.shape[2:]) for key, array in arrays.items()}
             for arrays in (self._stacked.inputs, self._stacked.results)
@@ -95,7 +94,6 @@ class Population(Composite):
         self._seats: dict[tuple[int, int], tuple[_Cohort, int]] = {}  # by (e, b)
         self._actors: WeakSet[_StackedActor] = WeakSet()
         self._batchers: dict[Hashable, Batcher] = {}  # groups of one size and task share one, and so its steps
-        self._traces: Traces = {}
         self._start: Columns = {}  # the weights that each new life starts from, if any are given
         self._stocks: dict[tuple[Batcher, int], Stock] = {}  # for each kind of group, the agent's `init_pool`
         self._retired_updates = 0
@@ -191,7 +189,7 @@ class Population(Composite):
         inbox = Inbox(bodies, group.copies, members[0].largest_block())
         inbox.needed[:] = members[0].missing()
         kind = group.e, self.context.task_of(group), group.copies, bodies
-        batcher = self._batchers.setdefault(kind, Batcher(bodies, self.context.compiler, self._traces, group.has_lives))
+        batcher = self._batchers.setdefault(kind, Batcher(bodies, self.context.compiler, group.has_lives))
         cohort = self._cohorts[group] = _Cohort(group, members, batcher, inbox, np.full(bodies, -1))
         self._seats |= {(group.e, b): (cohort, index) for index, b in enumerate(group.slots)}
 
@@ -235,7 +233,7 @@ class Population(Composite):
     def _new_actor(self, group: Group, greedy: bool) -> _StackedActor:
         labels = [self.learner_of(group, index)[0] for index in range(len(group.slots))]
         try:
-            group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper, self._traces)
+            group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper)
         except UntraceableError as reason:
             raise RunError(f"{self.kind.__name__}.act cannot serve bodies with their own weights: {reason}") from None
         self._actors.add(group.actor)

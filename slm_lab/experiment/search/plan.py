@@ -12,7 +12,7 @@ from slm_lab.experiment.footprint import replay_bytes
 from slm_lab.experiment.resolve import repays_compiling, resolve
 from slm_lab.experiment.search.space import MAX_TRIALS, Parameter, grid_size, read_parameters
 from slm_lab.experiment.session import Session, Starts, read_starts, with_seed
-from slm_lab.experiment.spec import Spec, make_spec, plain
+from slm_lab.experiment.spec import Spec, make_spec, plain, require_spec
 from slm_lab.space.logs import EVAL_COLUMNS, TRAIN_COLUMNS
 from slm_lab.spec.errors import SpecError, from_source, nearest, show
 from slm_lab.spec.overrides import apply_overrides
@@ -38,6 +38,7 @@ class Plan:
     """Checks a search before it starts. `blocks` is its spec, with what all trials must agree on filled in."""
 
     def __init__(self, spec: Spec) -> None:
+        require_spec(spec)
         self.name, self._source = spec.name, spec.source
         self.blocks = apply_overrides(spec.written, [("meta.seed", with_seed(spec).meta.seed), *_latest_runs(spec)])
         with from_source(spec.source):

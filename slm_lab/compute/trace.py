@@ -1,0 +1,106 @@
+"""Repeating a function's operations on the same memory: the idea of a CUDA graph, on the CPU and with no compiler.
+
+With small nets, most of an eager step is Python, autograd, views and allocation. A trace has none of those.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from slm_lab.compute.build import quick_tanh
+from slm_lab.compute.recording import Watching
+
+aten = torch.ops.aten
+
+MOST_BYTES = 2**25  # of all that a traced step computes. Beyond that, arithmetic outweighs what a trace saves.
+_QUICK_TANH_SIZE = 2048  # from which its four operations are quicker than the library's one
+_ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_"}
+
+
+def is_built_in(owner: nn.Module) -> bool:
+    """A trace freezes Python values. Other people's code may need them to move, and is traced only to be compiled."""
+    return all(type(part).__module__.startswith(("slm_lab.", "torch.nn.")) for part in owner.modules())
+
+
+class Trace(Watching):
+    """Of a function that works in place on its `inputs`. Making it leaves them as they were."""
+
+    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._calls: list[Callable[[], object]] = []
+        before = [tensor.clone() for tensor in inputs]
+        self.watch(function, inputs)
+        for tensor, kept in zip(inputs, before, strict=True):
+            tensor.copy_(kept)
+
+    def run(self) -> None:
+        with torch._C._InferenceMode(True):
+            for call in self._calls:
+                call()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.tanh.default and args[0].numel() >= _QUICK_TANH_SIZE and args[0].dtype == torch.float32:
+            with self:
+                return quick_tanh(*args)
+        result = func(*args, **(kwargs or {}))
+        if not _only_views(func, args, result):
+            # Aliases keep the shapes that the tensors have now.
+            self._calls.append(_call(func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
+        return result
+
+
+def _only_views(func: Any, args: Any, result: Any) -> bool:
+    if func._schema.is_mutable or func is aten.lift_fresh.default:  # a literal, which the function may go on to change
+        return torch.Tag.inplace_view in func.tags
+    given = {own.untyped_storage() for own in args if isinstance(own, Tensor)}
+    return any(own.untyped_storage() in given for own in tree_leaves(result) if isinstance(own, Tensor))
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
+    """The quickest way to run an operation again, into `result`. Torch's functions take half as long as `func`."""
+    name = func.overloadpacket.__name__
+    if _is_constant(func, name, args):
+        return partial(result.copy_, result.clone())
+    if name in ("clone", "_to_copy"):
+        return partial(result.copy_, args[0])
+    if name == "relu":
+        return partial(torch.clamp_min, args[0], 0, out=result)
+    if name in _ARITHMETIC and isinstance(args[1], int | float) and args[0].dtype in (torch.float32, torch.float64):
+        args = args[0], args[0].new_tensor(args[1]), *args[2:]  # which torch would do on every call
+        func = func.overloadpacket.Tensor_mode if "rounding_mode" in kwargs else func.overloadpacket.Tensor
+    if func._schema.is_mutable:
+        return partial(getattr(Tensor, name, func), *args, **kwargs)
+    if isinstance(result, Tensor) and (into := _out_variant(func)):
+        function, key = into
+        return partial(function, *args, **kwargs, **{key: result})
+    kept = [(place, own) for place, own in enumerate(tree_leaves(result)) if own is not None]
+
+    def run_and_copy() -> None:
+        new = func(*args, **kwargs)
+        for place, own in kept:
+            own.copy_(new if isinstance(new, Tensor) else new[place])
+
+    return run_and_copy
+
+
+def _is_constant(func: Any, name: str, args: Any) -> bool:
+    reads_shape_alone = name == "lift_fresh" or name.startswith("new_") or name.endswith("_like")
+    reads_nothing = not any(isinstance(argument, Tensor) for argument in tree_leaves(args))
+    return (reads_shape_alone or reads_nothing) and torch.Tag.nondeterministic_seeded not in func.tags
+
+
+@cache
+def _out_variant(func: Any) -> tuple[Callable[..., object], str] | None:
+    """The form of an operation that writes into a given tensor, and the name of that argument."""
+    packet = func.overloadpacket
+    signature = [(argument.name, argument.type) for argument in func._schema.arguments]
+    for other in (getattr(packet, overload) for overload in packet.overloads()):
+        *given, last = other._schema.arguments or [None]
+        matches = last and last.is_out and [(argument.name, argument.type) for argument in given] == signature
+        if matches and torch.Tag.generated not in other.tags:  # a generated one only copies
+            return getattr(torch._C._VariableFunctions, packet.__name__, other), last.name
+    return None

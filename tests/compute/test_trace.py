@@ -1,0 +1,99 @@
+"""A trace computes what its function would, and stands in only for the lab's own code."""
+
+import pytest
+import torch
+
+import slm_lab
+from slm_lab.agent.algorithm.ppo import PPO
+from slm_lab.compute import trace
+from tests.support import algorithm_of, blocks, play, session_of
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+FUNCTIONS = {
+    "a literal that is changed": lambda x: torch.tensor([1.0, 2.0, 3.0]).mul_(x[0]),
+    "zeros that are changed": lambda x: x.new_zeros(3).add_(x[1]) + torch.ones(3).mul_(x[0]),
+    "a shape that changes in place": lambda x: (2 * x[:1]).squeeze_(0).sum(0).unsqueeze_(0),
+    "a reshape that copies": lambda x: x.T.reshape(-1) - x.T.contiguous().view(-1).exp(),
+    "several results": lambda x: sum(part.float() for part in x.max(1)),
+    "a normalisation": lambda x: torch.nn.functional.layer_norm(x, (3,)),
+    "numbers beside each type": lambda x: (x > 0) * 0.1 + x.long() / 3 + (x.double() / 3).float() + (1 - x.relu()),
+    "rounded division": lambda x: torch.div(9 * x, 2, rounding_mode="floor").add_(x, alpha=3).sub(0.3, alpha=2),
+    "a scalar beside a narrower type": lambda x: (x.sum().double() * 0.1 * x.bfloat16() * 0.3).float(),
+    "a gradient": lambda x: torch.autograd.grad(x.requires_grad_()[:, 1:].sigmoid().std(), x)[0],
+    "its input changed": lambda x: x.mul_(3).clone(),
+}
+
+
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+def test_a_trace_repeats_its_function_on_new_values(function):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(2, 3, generator=generator)
+    first, result = x.clone(), torch.zeros_like(function(x.clone()))
+    traced = trace.Trace(lambda given, out: out.copy_(function(given.detach())), [x, result])
+    assert torch.equal(x, first) and not result.any()
+    for _ in range(3):
+        expected = x.copy_(3 * torch.randn(2, 3, generator=generator)).clone()
+        traced.run()
+        assert torch.equal(result, function(expected))
+        assert torch.equal(x, expected)
+
+
+def test_random_draws_are_made_anew():
+    result, seen = torch.zeros(3), set()
+    traced = trace.Trace(lambda out: out.copy_(torch.rand_like(out) + torch.rand(3)), [result])
+    for _ in range(3):
+        traced.run()
+        seen.add(tuple(result.tolist()))
+    assert len(seen) == 3
+
+
+def traced_steps(session):
+    return [step.is_traced for step in algorithm_of(session)._update_steps.values()]
+
+
+@pytest.mark.parametrize(
+    ("meta", "traces"), [({"compile": "auto"}, True), ({}, False), ({"compile": "auto", "trace": False}, False)]
+)
+def test_it_is_the_default_but_for_compile_false(meta, traces):
+    spec = blocks("PPO", "CartPole-v1", 32, meta={"trace": None} | meta)
+    session = play(spec)
+    assert traced_steps(session) == [traces]
+    assert session_of(session.spec.to_json()).meta.trace == traces
+    assert not slm_lab.Session(slm_lab.Spec.parse(spec), dev=True).meta.trace
+
+
+class Counting(PPO):
+    calls = 0
+
+    def update(self, batch):
+        self.calls += 1
+        return super().update(batch)
+
+
+def test_other_peoples_code_runs_every_time(monkeypatch):
+    monkeypatch.setattr("__main__.Counting", Counting, raising=False)
+    spec = blocks("PPO", "CartPole-v1", 64, meta={"trace": True})
+    spec["agent"]["algorithm"]["name"] = "__main__:Counting"
+    session = play(spec)
+    assert algorithm_of(session).calls == algorithm_of(session).updates > 0
+
+
+def test_a_large_step_is_not_traced(monkeypatch):
+    monkeypatch.setattr(trace, "MOST_BYTES", 10_000)
+    session = play(blocks("PPO", "CartPole-v1", 32, meta={"trace": True}))
+    assert traced_steps(session) == [False]
+    assert algorithm_of(session).updates
+
+
+def test_a_saved_policy_acts_alike_in_and_out_of_inference_mode(tmp_path):
+    session_of(blocks("PPO", "Pendulum-v1", 32, max_t=5), tmp_path).run()
+    plain = slm_lab.load_policy(tmp_path)
+    plain.observation_space.seed(0)
+    observations = [plain.observation_space.sample() for _ in range(12)]
+    with torch.inference_mode():
+        policy = slm_lab.load_policy(tmp_path)
+        actions = [policy.act(own).item() for own in observations[:4]]
+    actions += [policy.act(own).item() for own in observations[4:]]
+    assert actions == [plain.act(own).item() for own in observations]
+    assert len(set(actions)) == len(actions)
