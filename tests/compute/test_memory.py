@@ -11,14 +11,21 @@ from tests.support import blocks, session_of, write_spec
 @pytest.fixture
 def limit(tmp_path, monkeypatch):
     """The file in which a container would find its limit."""
-    monkeypatch.setattr(memory, "_LIMIT_FILES", (tmp_path / "memory.max",))
-    return tmp_path / "memory.max"
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    (tmp_path / "own").write_text("4:cpu,memory:/old/job\n0::/slurm/job/step\n")
+    memory.usable_memory.cache_clear()
+    yield tmp_path / "memory.max"
+    memory.usable_memory.cache_clear()
 
 
-def test_a_container_lowers_the_limit_and_never_raises_it(limit):
-    whole = memory.usable_memory()
+@pytest.mark.parametrize("name", ["memory.max", "slurm/job/memory.max", "memory/old/job/memory.limit_in_bytes"])
+def test_a_container_or_a_job_lowers_the_limit_and_never_raises_it(limit, name):
+    whole, file = memory.usable_memory(), limit.parent / name
+    file.parent.mkdir(parents=True, exist_ok=True)
     for text, expected in (("max\n", whole), (f"{2**63 - 4096}\n", whole), ("1000\n", 1000)):
-        limit.write_text(text)
+        file.write_text(text)
+        memory.usable_memory.cache_clear()
         assert memory.usable_memory() == expected
 
 
@@ -60,6 +67,19 @@ def test_nets_that_cannot_fit_are_refused_before_they_are_built(limit, agent, ke
     limit.write_text(str(10**8))
     with pytest.raises(slm_lab.SpecError, match=f"agent.{key}: to be trained, .* parameters need"):
         session_of(blocks("PPO", "CartPole-v1", agent=agent, body={"num": 20_000}))
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        {"type": "ConvNet", "conv_hid_layers": [[10**6, 1, 1, 0, 1]] * 2},
+        {"type": "RecurrentNet", "rnn_hidden_size": 32768},
+    ],
+)
+def test_so_are_convolutions_and_cells(limit, net):
+    limit.write_text(str(10**8))
+    with pytest.raises(slm_lab.SpecError, match=r"agent\.net: to be trained, .* parameters need"):
+        session_of(blocks("PPO", "NameTheSide", agent={"net": net}, observations="image_in_dict"))
 
 
 @pytest.mark.parametrize(

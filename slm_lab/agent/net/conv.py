@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from slm_lab.agent.net.base import LayerSettings, Net, Widths
 from slm_lab.agent.net.layers import BatchRenorm, Convolution, dense_stack
+from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.step import Batch
 from slm_lab.space.observations import Part, StateCodec
 from slm_lab.spec.errors import SpecError
@@ -70,7 +71,8 @@ class ImageEncoder(nn.Module):
                 if _channels_last(part.shape)
                 else math.prod(part.shape[:-2])
             )
-            tower = nn.Sequential()
+            tower, widths = nn.Sequential(), [channels, *(layer[0] for layer in layers)]
+            require_trainable(sum(inputs * own[0] * own[1] ** 2 for inputs, own in zip(widths, layers, strict=False)))
             for outputs, *geometry in layers:
                 tower.extend([net.initialized(Convolution(channels, outputs, *geometry)), settings.activation()])
                 tower.extend([BatchRenorm(outputs)] if settings.batch_norm else [])

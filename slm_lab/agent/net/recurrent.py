@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from slm_lab.agent.net.base import LayerSettings, Net, Widths
 from slm_lab.agent.net.conv import ConvLayers, ImageEncoder
 from slm_lab.agent.net.layers import dense_stack
+from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.step import Batch
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.settings import Count
@@ -88,6 +89,7 @@ class RecurrentNet(Net):
         self.layers, inputs = dense_stack(self, inputs + states.appended, settings.fc_hid_layers)
         self.width = settings.rnn_hidden_size
         widths = [inputs] + [self.width] * (settings.rnn_num_layers - 1)
+        require_trainable(sum(3 * self.width * (own + self.width) for own in widths))
         self.cells = nn.ModuleList(Cell(self, own, self.width, settings.cell_type == "LSTM") for own in widths)
         self._size = len(widths) * self.width * (1 + (settings.cell_type == "LSTM"))
         self.carry_size = 0 if states.replayed else self._size
