@@ -14,6 +14,7 @@ import typer
 
 from slm_lab.cli.request import USAGE, Request
 from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.workers.process import first_imports
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -95,8 +96,8 @@ def run(
         options |= {"frames": frames, "policy": policy}
         request = Request(arguments, options)
         with _standard_output(reserved=as_json) as output:
-            from slm_lab.cli import modes
-
+            with first_imports():
+                from slm_lab.cli import modes
             modes.run(request, output, as_json)
 
 

@@ -8,6 +8,7 @@ too, at once, with all that it has started.
 import atexit
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -38,6 +39,17 @@ class WorkerLostError(RunError):
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def first_imports() -> Iterator[None]:
+    """For a process of the lab's own. Searching torch's objects for garbage takes a fifth of its start and its exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Worker:
@@ -110,7 +122,10 @@ def serve(descriptor: str, lifeline: str) -> None:
             call = connection.recv_bytes()
             reply: tuple[Any, Exception | None]
             try:
-                served = cloudpickle.loads(payload)() if served is None else served
+                if served is None:
+                    with first_imports():
+                        factory = cloudpickle.loads(payload)
+                    served = factory()
                 method, arguments = pickle.loads(call)
                 reply = getattr(served, method)(*arguments), None
             except (RunError, SpecError) as error:
