@@ -12,26 +12,39 @@ import torch
 from torch import Tensor
 
 _THIN = 32
+_TINY = 2**15  # multiplications that take less time than a call to BLAS, whose code has left the cache by the next tick
 OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",  # a multiplication and an addition in one instruction
     "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
     "aot_inductor.precompile_headers": False,  # for one run's steps, they take longer to make than they save
 }
 
 
-def quick_tanh(x: Tensor) -> Tensor:
-    """Several times faster than the library's tanh, and within 2e-7 of it."""
-    return 2 * torch.sigmoid(2 * x) - 1 if x.dtype == torch.float32 else NotImplemented
+def _tanh(x: Tensor) -> Tensor:
+    """A ratio of polynomials, fitted on [-8, 8] and within 4e-7 everywhere. It needs no call to a library."""
+    if x.dtype != torch.float32:
+        return NotImplemented
+    x = x.clamp(-8, 8)
+    s = x * x
+    odd = 1 + s * (0.134467949 + s * (0.00357431286 + s * (2.19391165e-05 + s * 1.529245e-08)))
+    even = 1 + s * (0.467801242 + s * (0.026174802 + s * (0.000341571784 + s * 8.54768997e-07)))
+    return x * odd / even
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     """Thin products, single or batched, which BLAS does slowly as they stand: those of first and last layers."""
+    from torch._inductor.inductor_prims import force_stride_order
+
     if left.dtype != torch.float32:
         return NotImplemented
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if left.dim() == 3 and rows == 1 and inner >= _THIN and columns >= _THIN // 2:
         # A layer of many bodies. BLAS is several times faster than the loop that Inductor makes of a plain `bmm`.
         return torch.baddbmm(left.new_zeros(len(left), 1, columns), left, right)
-    if min(rows, inner, columns) == 1:  # as a loop, which fuses with its neighbours
+    few = rows <= _THIN and left.numel() * columns <= _TINY
+    if few or min(rows, inner, columns) == 1:  # as a loop, which fuses with its neighbours
+        if inner > 1 and columns > 1:  # `left` is stored, or else the loop would compute it anew for each column
+            left = force_stride_order(left, left.new_empty(left.shape).stride())
         return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
     if columns < _THIN <= min(rows, inner) and right.stride(-1) == 1:
         return left @ right.mT.contiguous().mT if left.stride(-1) == 1 else (right.mT @ left.mT).mT.contiguous()
@@ -47,7 +60,7 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
     """Compile a function that works in place on its inputs, and move the package to `path` in one step."""
     aten = torch.ops.aten
     rewrites: Any = {
-        aten.tanh.default: quick_tanh,
+        aten.tanh.default: _tanh,
         aten.mm.default: _mm,
         aten.bmm.default: _mm,
         aten.addmm.default: _addmm,

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slm_lab.compute.build import quick_tanh
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.functional import Batch, Functional
 from slm_lab.compute.step import Columns, Step, as_batch
+from slm_lab.compute.trace import quick_tanh
 
-# By fingerprint and width: a stacked graph, and the positions of what it changes. Each takes seconds to make.
-_graphs: dict[tuple[str, int], tuple[Callable[..., object], list[int]]] = {}
+# By fingerprint, width and whether it is to be compiled: a stacked graph, and the positions of what it changes.
+_graphs: dict[tuple[str, int, bool], tuple[Callable[..., object], list[int]]] = {}
 _MOST_GRAPHS = 64
 
 
@@ -48,11 +48,12 @@ class StackedStep:
             {name: array for (role, name), array in arrays.items() if role == wanted}
             for wanted in ("state", "batch", "result")
         )
-        if (key := (self._single.digest, width)) not in _graphs:
+        builder = compiler if compiled else compiler.without_builds()
+        if (key := (self._single.digest, width, builder.enabled)) not in _graphs:
             if len(_graphs) == _MOST_GRAPHS:
                 del _graphs[next(iter(_graphs))]
             graph, changed = _pure_graph(self._single)
-            _graphs[key] = _stack(graph, list(holder.buffers())), changed
+            _graphs[key] = _stack(graph, list(holder.buffers()), builder.enabled), changed
         stacked_graph, changed = _graphs[key]
         self._changed = [name for role, name in (self._single.roles[index] for index in changed) if role == "state"]
         compiler.seconds += time.perf_counter() - started
@@ -61,7 +62,7 @@ class StackedStep:
             stacked_graph(*holder._buffers.values())
             return {}
 
-        self._step = Step(f"{name} × {width}", holder, run, {}, compiler if compiled else compiler.without_builds())
+        self._step = Step(f"{name} × {width}", holder, run, {}, builder)
 
     def load(self, place: int, state: Mapping[str, np.ndarray]) -> None:
         for name, stacked in self.state.items():
@@ -99,7 +100,7 @@ def _pure_graph(function: Functional) -> tuple[Any, list[int]]:
     return graph, [index for index, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node in written]
 
 
-def _stack(graph: Any, stacked: list[Tensor]) -> Callable[..., object]:
+def _stack(graph: Any, stacked: list[Tensor], compiled: bool) -> Callable[..., object]:
     """The graph under `vmap`, traced once more, so that running it costs only its batched operations."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -107,7 +108,7 @@ def _stack(graph: Any, stacked: list[Tensor]) -> Callable[..., object]:
         torch.vmap(lambda *own: (graph(*own), own[0])[1], randomness="different")(*tensors)
         return ()
 
-    traced = make_fx(run, {torch.ops.aten.tanh.default: quick_tanh}, tracing_mode="fake")(*stacked)
+    traced = make_fx(run, {} if compiled else {torch.ops.aten.tanh.default: quick_tanh}, tracing_mode="fake")(*stacked)
     for node in traced.graph.nodes:
         if _does_nothing(node):
             node.replace_all_uses_with(node.args[0])
