@@ -33,10 +33,12 @@ from sweep_modes import ModeCases
 from sweep_training import TrainingCases
 
 
-def row_of(case: Case, clock: Clock) -> dict[str, str]:
+def row_of(case: Case, clock: Clock, compiled: bool) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
-        if case.warms_up:
-            case.prepare(case.size, Path(scratch, "warm")).work()
+        # With more bodies a step has other shapes, and so a build of its own.
+        sizes = [case.size, 10 * case.size] if compiled and case.unit in ("bodies", "creatures") else [case.size]
+        for size in sizes if case.warms_up else ():
+            case.prepare(size, Path(scratch, f"warm {size}")).work()
         small, large = (measure(case.prepare(n, Path(scratch, str(n))), clock) for n in (case.size, 10 * case.size))
     return {
         "Case": case.name,
@@ -79,7 +81,7 @@ def main() -> None:
         for title, cases in chosen.items():
             if cases:
                 print(f"### {title}\n", flush=True)
-                print_table([row_of(case, clock) for case in cases])
+                print_table([row_of(case, clock, options.compiled) for case in cases])
 
 
 if __name__ == "__main__":

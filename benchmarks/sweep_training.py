@@ -27,6 +27,7 @@ SHAPES = {
     "mpe/simple_tag-v4": (16, 5, 4, 25),
     "classic/connect_four-v3": (84, 7, 1, 42),
 }
+UNCOMPILED = {"compile": False, "trace": True}  # what `auto` gives a short run
 _REPLAYED = {"training_start_step": BATCH}
 _PPO = {"time_horizon": 48, "minibatch_size": BATCH, "training_epoch": 3}
 
@@ -75,7 +76,7 @@ def spec_of(algorithm: str, env: str, frames: int, changes: Block | None = None)
     block = {"name": env, "max_frame": frames} | ({"num_envs": COPIES} if recipe and algorithm not in OFFLINE else {})
     block |= {"kind": "pettingzoo"} if env.startswith(("mpe/", "classic/")) else {}
     block |= {"max_t": 200} if env == REAL_CAR else {}
-    meta = {"seed": 0, "threads": 1, "workers": 1, "compile": False, "eval_frequency": None, "eval_episodes": 1}
+    meta = {"seed": 0, "threads": 1, "workers": 1, "eval_frequency": None, "eval_episodes": 1} | UNCOMPILED
     blocks = {"agent": agent, "env": block, "meta": meta | {"eval_max_t": 200}}
     return slm_lab.make_spec(blocks, "sweep", overrides=list((changes or {}).items()))
 
@@ -202,7 +203,8 @@ class TrainingCases:
     def _ecology(self, creatures: int, folder: Path) -> Job:
         frames, widths, bare = 2 * BATCH, [2 * 3 * 3, *HIDDEN, 20], self._bare
         changes = {"env.num_agents": creatures, "env.width": creatures, "env.sight_len": 1, "env.max_frame": frames}
-        changes |= {"agent.net.hid_layers": HIDDEN, "meta.seed": 0, "meta.threads": 1, "meta.compile": self._compiled}
+        changes |= {"agent.net.hid_layers": HIDDEN, "meta.seed": 0, "meta.threads": 1}
+        changes |= {"meta.compile": self._compiled, "meta.trace": True}
         changes |= {"agent.algorithm.time_horizon": BATCH, "agent.algorithm.minibatch_size": BATCH}
 
         def least(summary: Block) -> float:

@@ -153,6 +153,9 @@ class Stage:
 
     def _exactly(self, action: Any) -> Any:
         """A copy in the space's own types, so that the action that is stored is the one that was played."""
+        space = self.action_space
+        if isinstance(space, gymnasium.spaces.Discrete) and isinstance(action, int | np.integer):
+            return space.dtype.type(action)
         parts = []
         for path, leaf in self._action_leaves:
             given = np.asarray(pick(action, path))
@@ -162,7 +165,7 @@ class Stage:
                 raise RunError(f"the policy chose {given.tolist()}, which is no action of {leaf}")
             part = given.astype(leaf.dtype).reshape(leaf.shape)
             parts.append(part if isinstance(leaf, gymnasium.spaces.Box) else part[()])
-        return nest(self.action_space, iter(parts))
+        return nest(space, iter(parts))
 
     def _steps(self, seed: int | None, rng: np.random.Generator | None = None) -> Iterator[_Step]:
         """The reset, which has no action, and then each step."""

@@ -108,11 +108,16 @@ class StateCodec:
         rows = states[where]
         floats = self.float_entries(rows)
         for part in self.parts:
-            value = np.asarray(pick(observation, part.path)).reshape(*rows.shape[:-1], -1)
+            value, one_hot = pick(observation, part.path), self._one_hots.get(part.path)
+            if one_hot and rows.ndim == 1 and isinstance(value, int | np.integer) and int(value) in one_hot.values:
+                floats[part.start : part.stop] = 0  # a tenth of the time that the general way takes
+                floats[part.start + int(value) - one_hot.values.start] = 1
+                continue
+            value = np.asarray(value).reshape(*rows.shape[:-1], -1)
             if _is_bytes(part.space):
                 rows[..., 3 * self.floats + part.start : 3 * self.floats + part.stop] = value
-            elif part.path in self._one_hots:
-                self._one_hots[part.path].write(floats[..., part.start : part.stop], value)
+            elif one_hot:
+                one_hot.write(floats[..., part.start : part.stop], value)
             else:
                 floats[..., part.start : part.stop] = value
 
@@ -132,6 +137,8 @@ class _OneHot:
     def __init__(self, part: Part) -> None:
         self.part = part
         self.counts, self.first = choices(part.space)
+        start = int(self.first[0])
+        self.values = range(start, start + int(self.counts[0]) * (len(self.counts) == 1))  # of a single choice
         self.offsets = np.cumsum(self.counts) - self.counts
 
     def write(self, out: np.ndarray, value: np.ndarray) -> None:

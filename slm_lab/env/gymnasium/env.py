@@ -86,7 +86,7 @@ class GymnasiumEnv(SteppedEnv):
 
     def _as_vector(self, factory: Factory, count: int) -> Vector:
         env = factory.vector(count, self.purpose.processes)
-        observations, info = env.reset(seed=0)
+        observations, info = env.reset(seed=None if factory.atari else 0)  # a seed loads each ROM anew
         first = next(iterate(env.observation_space, observations)), row_info(info, 0)
         self._draw_up(factory, count, env.single_observation_space, env.single_action_space, first)
         self.stepping = "through its vector entry point"
