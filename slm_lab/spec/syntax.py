@@ -32,7 +32,7 @@ def parse_text(text: str, make_object: Callable[[Iterable[tuple[str, Any]]], Any
     """`make_object` gets each object's keys and values, with any repeats."""
     try:
         try:
-            return json.loads(text, object_pairs_hook=make_object)  # hundreds of times faster, and a run records this
+            return json.loads(_TOKEN.sub(_uncommented, text), object_pairs_hook=make_object)  # hundreds of times faster
         except json.JSONDecodeError:
             return json5.loads(_TOKEN.sub(_checked, text), object_pairs_hook=make_object)
     except RecursionError:
@@ -49,6 +49,11 @@ def check_depth(value: Any, *path: Key) -> None:
             raise SpecError(_TOO_DEEP, *path[:4])
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             check_depth(item, *path, key)
+
+
+def _uncommented(token: re.Match[str]) -> str:
+    whole_comment = token[0].startswith("//") or (token[0].startswith("/*") and token[0][2:].endswith("*/"))
+    return " " if whole_comment else _checked(token)
 
 
 def _checked(token: re.Match[str]) -> str:
