@@ -1,6 +1,6 @@
 """The cost of a tick against the number of bodies, and 64 bodies with their own weights against 64 agents.
 
-python benchmarks/bodies.py [--part ticks|agents] [--eager]
+python benchmarks/bodies.py [--part ticks|agents] [--traced]
 
 All play CartPole with one copy each, and learn with PPO on two 64×64 nets. Learning is included, compiling is not.
 Each has its default number of threads, which is 1 but for many bodies with their own weights.
@@ -22,7 +22,7 @@ PPO = {"algorithm": {"name": "PPO", "time_horizon": HORIZON, "minibatch_size": H
 def start(agents: list[dict[str, Any]], bodies: int, compiled: bool) -> slm_lab.Session:
     """A session that has been through one rollout, so that its steps are built."""
     env = {"name": "CartPole-v1", "max_frame": 10**9}
-    meta = {"seed": 0, "compile": compiled, "workers": 1}
+    meta = {"seed": 0, "compile": compiled, "trace": True, "workers": 1}
     session = slm_lab.Session(slm_lab.Spec.parse({"agent": agents, "env": env, "body": {"num": bodies}, "meta": meta}))
     session.loop.reset(0)
     seconds_a_tick(session, 2 * HORIZON)
@@ -55,7 +55,7 @@ def agents_row(compiled: bool) -> dict[str, str]:
     pairs = [[seconds_a_tick(session, 4 * HORIZON) for session in sessions] for _ in range(3)]
     together, apart = (64 / statistics.median(side) for side in zip(*pairs, strict=True))
     return {
-        "Mode": "compiled" if compiled else "eager",
+        "Mode": "compiled" if compiled else "traced",
         "64 bodies, frames/s": f"{together:,.0f}",
         "64 agents, frames/s": f"{apart:,.0f}",
         "Ratio": f"**{together / apart:.1f}×**",
@@ -65,10 +65,10 @@ def agents_row(compiled: bool) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--part", choices=["ticks", "agents"])
-    parser.add_argument("--eager", action="store_true", help="time the ticks without compiling")
+    parser.add_argument("--traced", action="store_true", help="time the ticks without compiling")
     arguments = parser.parse_args()
     if arguments.part != "agents":
-        print_table(tick_rows(not arguments.eager))
+        print_table(tick_rows(not arguments.traced))
     if arguments.part != "ticks":
         print_table([agents_row(compiled) for compiled in (False, True)])
 

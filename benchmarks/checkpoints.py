@@ -7,11 +7,13 @@ not half an hour. Training then runs as usual, and the second checkpoint onwards
 """
 
 import argparse
+import resource
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from lab import print_table
 
 import slm_lab
@@ -58,7 +60,9 @@ def main() -> None:
 
         steps, writes = training.steps(), list[tuple[float, float]]()
         next(steps)
+        empty = psutil.Process().memory_info().rss
         fill(session, arguments.size)
+        replay = psutil.Process().memory_info().rss - empty
         save()
         training.checkpoints.wait()
         training._save, training.checkpoints._write = timed_save, timed_write  # type: ignore[method-assign]
@@ -73,6 +77,8 @@ def main() -> None:
     stall, (background, processor) = np.mean(costs), np.mean(writes, axis=0)
     row = {
         "Replay": f"{len(session.algorithms[0].memory or ()):,} frames",
+        "In memory": f"{replay / 1e9:.1f} GB",
+        "The process at most": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB",
         "On disk": f"{size / 1e9:.1f} GB",
         "Frames/s": f"{fps:,.0f}",
         "Training waits": f"{stall:.2f} s",

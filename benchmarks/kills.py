@@ -61,7 +61,15 @@ def checkpoints(run: Path) -> int:
 
 def kill_often(name: str, kills: int, folder: Path) -> dict[str, str]:
     agent, env = CASES[name]
-    meta = {"seed": 0, "threads": 1, "workers": 1, "compile": False, "eval_episodes": 1, "eval_max_t": 50}
+    meta = {
+        "seed": 0,
+        "threads": 1,
+        "workers": 1,
+        "compile": False,
+        "trace": True,
+        "eval_episodes": 1,
+        "eval_max_t": 50,
+    }
     meta["checkpoint_frequency"] = env["max_frame"] // (8 * kills)
     (spec := folder / "spec.json").write_text(json.dumps({name: {"agent": agent, "env": env, "meta": meta}}))
     whole, run, rng = folder / "whole", folder / "killed", random.Random(name)
