@@ -54,7 +54,7 @@ def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=N
             "eval_frequency": None,
             "log_frequency": frames,
             "compile": False,
-            "trace": frames >= 500,  # in fewer, making a trace takes longer than it saves
+            "trace": (frames or 0) >= 500,  # in fewer, making a trace takes longer than it saves
             "workers": 1,
             **(meta or {}),
         },

@@ -6,8 +6,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,22 +23,6 @@ log = logging.getLogger(__name__)
 
 def cache_folder() -> Path:
     return Path(os.environ.get("SLM_LAB_CACHE") or platformdirs.user_cache_dir("slm_lab")) / "compiled"
-
-
-@contextmanager
-def torch_settings(threads: int, deterministic: bool = False) -> Iterator[None]:
-    """Set what shapes torch's results, for a while."""
-    before = torch.get_num_threads()
-    switched = deterministic and not torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(threads)
-    if switched:
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-        if switched:
-            torch.use_deterministic_algorithms(False)
 
 
 class Compiler:

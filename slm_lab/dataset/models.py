@@ -83,9 +83,8 @@ class ExportedPlayer(Player):
 
     def __init__(self, graph: "_Graph", settings: ExtractSettings, observations: Any, actions: Any) -> None:
         self._graph, self._actions = graph, actions
-        for key in ("sample", "outputs", "channels_first", "scale"):
-            if getattr(settings, key) != ExtractSettings.model_fields[key].default:
-                raise SpecError("has no effect on an exported policy, which gives actions. Use the run itself.", key)
+        for key in settings.changed("sample", "outputs", "channels_first", "scale"):
+            raise SpecError("has no effect on an exported policy, which gives actions. Use the run itself.", key)
         self._inputs, self._outputs = (
             {".".join([role, *map(str, path)]): (path, leaf) for path, leaf in leaves(space, role)}
             for role, space in (("observation", observations), ("action", actions))

@@ -98,8 +98,8 @@ def make_player(policy: Any, settings: ExtractSettings, observations: spaces.Spa
     )
     read = {"outputs": is_model, "scale": is_model, "channels_first": is_model, "actions": policy is None}
     read["sample"] = is_model or not callable(policy)
-    for key, is_read in read.items():
-        if not is_read and getattr(settings, key) != ExtractSettings.model_fields[key].default:
+    for key in settings.changed(*read):
+        if not read[key]:
             raise SpecError("has no effect on this kind of policy. Remove it.", key)
     if policy is None:
         return RandomPlayer(actions, settings.actions)

@@ -145,7 +145,7 @@ class Stage:
         """Nothing in an episode may depend on the process that plays it: no global generator, nor torch's threads."""
         threads: Any = nullcontext()
         if "torch" in sys.modules:
-            from slm_lab.compute.compiler import torch_settings
+            from slm_lab.compute.threads import torch_settings
 
             threads = torch_settings(1)
         with seeded_globals(seed), threads:

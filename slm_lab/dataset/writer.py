@@ -1,6 +1,5 @@
 """Streaming episodes into a Minari dataset."""
 
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -13,21 +12,17 @@ from slm_lab.env.info import flat_mask
 from slm_lab.env.recorded.minari import import_minari
 from slm_lab.space.observations import MASK
 from slm_lab.spec.errors import SpecError
-from slm_lab.storage.files import writing
+from slm_lab.storage.files import file_stem, writing
 from slm_lab.storage.table import Table
 
 _WAITING_SECONDS, _WAITING_STEPS = 1.0, 1000  # Minari opens its files for each write, so short episodes go together
-
-
-def dataset_id(name: str) -> str:
-    return re.sub(r"[^\w-]+", "_", name)[:50] + "-v0"
 
 
 class DatasetWriter:
     """Writes `<root>/<name>-v0/`, lossless, and `<root>/episodes.csv`. Call `flush` at the end, however it comes."""
 
     def __init__(self, root: Path, name: str, stage: Stage, algorithm: str) -> None:
-        self._minari, self.id = import_minari(), dataset_id(name)
+        self._minari, self.id = import_minari(), f"{file_stem(name)}-v0"
         self._table, self._path = (
             Table(root / "episodes.csv", ["seed", "length", "total_reward"]),
             root / self.id / "data",

@@ -54,9 +54,9 @@ def for_habitat(spec: Spec) -> Spec:
         ),
         (agent.net and agent.share_weights, ("agent", 0, "share_weights"), "each creature learns alone. Set it false."),
     ]
-    for key in _FOR_EVALUATION:
-        usual = type(meta).model_fields[key].default, EVAL_MAX_T if key == "eval_max_t" else None
-        refusals.append((getattr(meta, key) not in usual, ("meta", key), "an ecology plays no evaluation. Remove it."))
+    for key in meta.changed(*_FOR_EVALUATION):
+        resolved = (key, meta.eval_max_t) == ("eval_max_t", EVAL_MAX_T)
+        refusals.append((not resolved, ("meta", key), "an ecology plays no evaluation. Remove it."))
     for refused, path, problem in refusals:
         if refused:
             raise SpecError(problem, *path)

@@ -1,7 +1,6 @@
 """Using a run's saved policies: scoring, showing and exporting them."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
@@ -10,7 +9,7 @@ from typing import Any, cast
 
 from slm_lab.agent.context import UnforeseenError
 from slm_lab.agent.start import pick_bodies
-from slm_lab.compute.compiler import torch_settings
+from slm_lab.compute.threads import torch_settings
 from slm_lab.env.base import Purpose
 from slm_lab.env.habitat import Habitat
 from slm_lab.experiment.habitats import Visit, has_habitat
@@ -28,7 +27,7 @@ from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError, SpecError, under
 from slm_lab.storage.archive import FORMAT
-from slm_lab.storage.files import write_atomically
+from slm_lab.storage.files import file_stem, write_atomically
 from slm_lab.storage.saved_run import SavedRun, session_path
 from slm_lab.workers.process import usable_cores
 
@@ -90,7 +89,7 @@ class Playback:
         for saved in learners:
             bodies = distinct_bodies(pick_bodies(saved, None, None))
             for packed, index in bodies:
-                name = re.sub(r"[^\w-]+", "_", saved["settings"]["name"])[:50]
+                name = file_stem(saved["settings"]["name"])
                 place = f"_e{packed['e']}b{packed['slots'][index]}" if len(bodies) > 1 else ""
                 files.append(folder / f"agent{saved['a']}_{name}{place}{origin}.onnx")
                 write_atomically(files[-1], to_onnx(Policy(saved, packed, index)))

@@ -96,7 +96,7 @@ def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
     sharing = max(spec.meta.max_session / 2, 1)  # seeds share one build, and two at least tend to run at once
     wanted = repays_compiling(spec, groups, sharing) if spec.meta.compile == "auto" else spec.meta.compile
     if wanted and not has_cpp_compiler():
-        log.warning("No C++ compiler was found, so the lab runs eagerly. With g++ it is about twice as fast.")
+        log.warning("No C++ compiler was found, so nothing is compiled. With g++ a long run is faster.")
         return False
     return bool(wanted)
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from slm_lab.agent.agent import Agent, build_algorithm
 from slm_lab.agent.context import Context
-from slm_lab.compute.compiler import Compiler, torch_settings
+from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.threads import torch_settings
 from slm_lab.dataset.fill import check_fit, fill
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
 from slm_lab.env.habitat import SCORE, Habitat
@@ -18,9 +19,9 @@ from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
 from slm_lab.experiment.evolving import check_evolution, evolver, generations
 from slm_lab.experiment.habitats import for_habitat
-from slm_lab.experiment.journal import Stopwatch
 from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec, require_spec
+from slm_lab.experiment.stopwatch import Stopwatch
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
 from slm_lab.rollout.saved_agent import start_from, weights_sha256

@@ -126,7 +126,7 @@ class Spec(Settings):
 
     def to_json(self, listed: bool = False) -> dict[str, Any]:
         """The spec as a file would hold it. Unless `listed`, a lone agent or environment is an object."""
-        unused = {key for key in ("search", "extract") if getattr(self, key) == Spec.model_fields[key].default}
+        unused = {key for key in ("search", "extract") if not self.changed(key)}
         blocks = plain(self.model_dump(exclude=unused))
         return blocks | {key: blocks[key][0] for key in ("agent", "env") if len(blocks[key]) == 1 and not listed}
 

@@ -9,7 +9,7 @@ import numpy as np
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.context import Context
 from slm_lab.agent.evolution.base import Controller, Genomes
-from slm_lab.compute.compiler import torch_settings
+from slm_lab.compute.threads import torch_settings
 from slm_lab.env.base import EnvSettings, Purpose
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop

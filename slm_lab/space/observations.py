@@ -32,6 +32,11 @@ class Part:
         return _is_one_hot(self.space)
 
     @property
+    def channels_last(self) -> bool:
+        """For an image: whether its last axis is too short to be a side."""
+        return len(self.shape) > 2 and self.shape[-1] < min(self.shape[-3:-1])
+
+    @property
     def highest(self) -> int:
         """For bytes, the value that nets see as 1. For any other part, 0."""
         return max(int(self.space.high.max()), 1) if _is_bytes(self.space) else 0

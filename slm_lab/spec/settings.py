@@ -81,6 +81,10 @@ class Settings(BaseModel):
             error.problems = [problem for detail in invalid.errors() for problem in _explain(detail)]
             raise error from None
 
+    def changed(self, *keys: str) -> list[str]:
+        """Those of the keys that differ from their defaults."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return self.model_copy(update=changes)

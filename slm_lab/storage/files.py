@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,11 @@ def flush_to_disk(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def file_stem(name: str) -> str:
+    """A user's text as a part of a file's name."""
+    return re.sub(r"[^\w-]+", "_", name)[:50]
 
 
 def as_json(value: Any) -> bytes:

@@ -1,7 +1,6 @@
 """A run's folder: claiming it, so that one process alone writes there."""
 
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -14,7 +13,7 @@ from typing import Any, Self
 import filelock
 
 from slm_lab.spec.errors import SpecError
-from slm_lab.storage.files import as_json, write_atomically, writing
+from slm_lab.storage.files import as_json, file_stem, write_atomically, writing
 from slm_lab.storage.saved_run import DATA, SavedRun
 
 _WRITTEN = (
@@ -113,7 +112,7 @@ def check_free(path: Path) -> None:
 
 
 def _fresh_default(name: str) -> Path:
-    stem = re.sub(r"[^\w-]+", "_", name)[:50] + time.strftime("_%Y_%m_%d_%H%M%S")
+    stem = file_stem(name) + time.strftime("_%Y_%m_%d_%H%M%S")
     for attempt in count(1):
         path = DATA / (stem if attempt == 1 else f"{stem}_{attempt}")
         try:

@@ -11,9 +11,10 @@ from torch import distributions as reference
 from slm_lab.agent.algorithm.ppo import clipped_surrogate
 from slm_lab.agent.distributions import action_distribution, gaussian, squashed_gaussian
 from slm_lab.agent.exploration import choose
+from slm_lab.agent.learning_rates import LinearToZero, LRScheduler
 from slm_lab.agent.normalize import RewardScaler, RunningMoments
 from slm_lab.agent.returns import generalized_advantage, n_step_advantage, td_target
-from slm_lab.agent.schedules import LinearToZero, LRScheduler, Schedule
+from slm_lab.agent.schedules import Schedule
 
 NUMBER = st.floats(-5, 5)
 STEPS = st.lists(st.tuples(NUMBER, NUMBER, st.sampled_from(["on", "on", "cut", "terminated"])), min_size=1, max_size=30)

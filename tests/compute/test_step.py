@@ -101,3 +101,10 @@ def test_what_would_compile_wrongly_runs_eagerly_and_says_why(function, reason, 
     step(EXAMPLE)
     assert step(EXAMPLE)["total"].tolist() == [0, 4, 8]
     assert reason in caplog.text
+
+
+def test_the_compiled_tanh_is_close_everywhere_and_keeps_nan():
+    x = torch.cat([torch.linspace(-12, 12, 200_001), torch.tensor([0.0, 1e-30, 1e30, -torch.inf])])
+    assert (build._tanh(x) - x.double().tanh()).abs().max() < 4e-7
+    assert build._tanh(x).abs().max() <= 1
+    assert build._tanh(torch.tensor(torch.nan)).isnan()

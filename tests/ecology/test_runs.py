@@ -1,6 +1,7 @@
 """The ecology in the lab: learners that come and go, its tables, resuming, searching and showing."""
 
 import json
+from types import SimpleNamespace
 
 import imageio.v2 as imageio
 import numpy as np
@@ -14,7 +15,6 @@ from slm_lab.agent.composite.batching import Batcher
 from slm_lab.agent.composite.stock import Stock
 from slm_lab.cli.main import app
 from slm_lab.compute.compiler import Compiler
-from slm_lab.compute.stacked import StackedStep
 from slm_lab.env.ecology.env import EcologyEnv
 from slm_lab.spec.settings import with_defaults
 from slm_lab.workers.executor import InProcess
@@ -51,16 +51,9 @@ def _body_by_body(request, monkeypatch):
         monkeypatch.setattr(Batcher, "_new_step", lambda *_: None)
 
 
-@pytest.fixture(scope="module")
-def traces():
-    return {}
-
-
 @pytest.fixture
-def batched(traces, monkeypatch):
-    """Sessions share their traces."""
-    build = StackedStep.__init__
-    monkeypatch.setattr(StackedStep, "__init__", lambda *given: build(*given[:7], traces, *given[8:]))
+def batched():
+    """Turns `_body_by_body` off."""
 
 
 @pytest.fixture
@@ -167,7 +160,12 @@ def test_the_learning_rate_follows_each_creatures_age(monkeypatch):
 
 def test_a_birth_asks_for_no_step_that_the_founders_did_not(batched, monkeypatch, small_blocks):
     asked = []
-    monkeypatch.setattr(Compiler, "load", lambda _, name, digest, *rest: asked.append(digest))  # so they run eagerly
+
+    def load(compiler, name, digest, function, inputs):
+        asked.append(digest)
+        return SimpleNamespace(run=lambda given: function(*given))
+
+    monkeypatch.setattr(Compiler, "load", load)
     monkeypatch.setattr("slm_lab.experiment.resolve.has_cpp_compiler", lambda: True)
     rules = BUSY | {"mating_cooldown_len": 9, "aging_rate": 0.004}
     session = play(ecology("PPO", agent=TINY, meta={"compile": True}, **rules), 8)

@@ -23,7 +23,7 @@ from tests.support import EVOLVING, OFFLINE, ROOT, algorithm_of, blocks, game, r
 pytestmark = pytest.mark.usefixtures("no_report")
 
 META = {"log_frequency": 70, "eval_frequency": 130, "eval_episodes": 2, "eval_max_t": 20, "checkpoint_frequency": 90}
-SCALED = {"normalize_obs": True, "normalize_reward": True, "meta": META, "num_envs": 2}
+SCALED = {"normalize_obs": True, "normalize_reward": True, "meta": META | {"trace": True}, "num_envs": 2}
 RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 8, "seq_len": 2}
 OWN = {"share_weights": False}
 AGENTS = {

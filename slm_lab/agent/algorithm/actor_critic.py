@@ -32,8 +32,8 @@ class ActorCriticSettings(AdvantageSettings):
     def idle_keys(self) -> Iterable[str]:
         if self.num_step_returns and self.lam is not None:
             yield "num_step_returns"
-        elif self.training_frequency not in (self.horizon, type(self).model_fields["training_frequency"].default):
-            yield "training_frequency"
+        elif self.training_frequency != self.horizon:
+            yield from self.changed("training_frequency")
 
     def updates_per_frame(self, rows: int, episodic: bool) -> float | None:
         return None if episodic else 1 / (self.horizon * rows)

@@ -68,6 +68,10 @@ class Algorithm(nn.Module):
         """Called once it is built. What has changed since is its state, and the rest is the spec's to set."""
         self._as_built = self._plain_attributes()
 
+    def is_as_built(self) -> bool:
+        """Whether its own numbers and containers are. Its tensors and other parts may have changed."""
+        return self._plain_attributes() == self._as_built
+
     @classmethod
     def check_settings(cls, agent: Any) -> None:
         """Raise SpecError if the agent's blocks cannot work together."""

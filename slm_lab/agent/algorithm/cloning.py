@@ -13,7 +13,7 @@ from slm_lab.compute.step import Batch
 
 class CloningSettings(OfflineSettings):
     def idle_keys(self) -> Iterable[str]:
-        return ["gamma"] if self.gamma != type(self).model_fields["gamma"].default else []
+        return self.changed("gamma")
 
 
 class BehaviorCloning(Offline):

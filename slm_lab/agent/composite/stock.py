@@ -22,7 +22,7 @@ class Stock:
     def renew(self, used: Learner, context: Context) -> bool:
         """Make a learner as if it had just been built. Returns False if it may hold something that this would miss."""
         used.born = 0
-        if not (self._renews and used._plain_attributes() == used._as_built):
+        if not (self._renews and used.is_as_built()):
             return False
         for name, array in used.arrays.items():
             array[...] = self._arrays[name]

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from slm_lab.agent.learning_rates import LRSchedulerSpec
 from slm_lab.agent.losses import LossSettings
-from slm_lab.agent.schedules import LRSchedulerSpec, ScheduledSettings
-from slm_lab.compute.compiler import torch_settings
+from slm_lab.agent.schedules import ScheduledSettings
 from slm_lab.compute.optimizers import OptimSpec
 from slm_lab.compute.step import Batch
+from slm_lab.compute.threads import torch_settings
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError, show, suggest
 from slm_lab.spec.registry import Registry

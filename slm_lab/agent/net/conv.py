@@ -30,16 +30,12 @@ class ConvSettings(LayerSettings):
         return 10**7
 
 
-def _channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 2 and shape[-1] < min(shape[-3:-1])
-
-
 def output_size(part: Part, layers: list[ConvLayer]) -> int:
     """How many pixels these layers leave of a part of the observation. It is 0 if that is no image, or too small."""
     shape = part.shape
     if len(shape) < 2:
         return 0
-    sides = shape[-3:-1] if _channels_last(shape) else shape[-2:]
+    sides = shape[-3:-1] if part.channels_last else shape[-2:]
     for _, kernel, stride, padding, dilation in layers:
         sides = tuple(
             side and max((side + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1, 0) for side in sides
@@ -67,9 +63,7 @@ class ImageEncoder(nn.Module):
         self.width = frames * sum(part.stop - part.start for part in self.others)
         for part in self.images:
             channels = frames * (
-                math.prod(part.shape[:-3]) * part.shape[-1]
-                if _channels_last(part.shape)
-                else math.prod(part.shape[:-2])
+                math.prod(part.shape[:-3]) * part.shape[-1] if part.channels_last else math.prod(part.shape[:-2])
             )
             tower, widths = nn.Sequential(), [channels, *(layer[0] for layer in layers)]
             require_trainable(sum(inputs * own[0] * own[1] ** 2 for inputs, own in zip(widths, layers, strict=False)))
@@ -84,7 +78,7 @@ class ImageEncoder(nn.Module):
         features = []
         for part, tower in zip(self.images, self.towers, strict=True):
             image = frames[:, :, part.start : part.stop].unflatten(2, part.shape)
-            image = (image.movedim(-1, -3) if _channels_last(part.shape) else image).flatten(1, -3)
+            image = (image.movedim(-1, -3) if part.channels_last else image).flatten(1, -3)
             maps = tower(image.to(self.dtype, memory_format=torch.channels_last))
             features.append(maps.permute(0, 2, 3, 1).flatten(1))
         features += [frames[:, :, part.start : part.stop].flatten(1) for part in self.others]

@@ -39,9 +39,8 @@ class EcologySettings(Rules, EnvSettings):
 
     @model_validator(mode="after")
     def _one_world(self) -> Self:
-        for key, problem in _REFUSED.items():
-            if getattr(self, key) != EnvSettings.model_fields[key].default:
-                raise SpecError(problem, key)
+        for key in self.changed(*_REFUSED):
+            raise SpecError(_REFUSED[key], key)
         return self
 
     @property

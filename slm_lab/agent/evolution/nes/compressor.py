@@ -66,7 +66,7 @@ def _pixels(states: StateCodec) -> np.ndarray:
     index = np.arange(states.frames * math.prod(shape)).reshape(states.frames, *shape)
     if len(shape) == 2:
         return index[..., None]
-    return index if shape[2] < min(shape[:2]) else np.moveaxis(index, 1, 3)
+    return index if states.parts[0].channels_last else np.moveaxis(index, 1, 3)
 
 
 @numba.njit(cache=True)

@@ -11,6 +11,7 @@ from itertools import pairwise
 import numba
 import numpy as np
 
+from slm_lab.agent.evolution import splitmix
 from slm_lab.agent.evolution.base import Controller, Genomes
 from slm_lab.agent.evolution.nes.compressor import Compressor
 from slm_lab.agent.evolution.nes.settings import NESSettings
@@ -83,13 +84,11 @@ def _features(codec: StateCodec, states: np.ndarray) -> np.ndarray:
 
 @numba.njit(cache=True)
 def _keep_one(images: np.ndarray, rows: np.ndarray, sample: np.ndarray, seen: np.ndarray, draws: np.ndarray) -> None:
-    """Reservoir sampling: an episode's t-th image replaces the one held with probability 1/t. Draws are SplitMix64."""
+    """Reservoir sampling: an episode's t-th image replaces the one held with probability 1/t."""
     for index, row in enumerate(rows):
         seen[row] += np.uint64(1)
-        draws[row] += np.uint64(0x9E3779B97F4A7C15)
-        draw = (draws[row] ^ (draws[row] >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        draw = (draw ^ (draw >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        if (draw ^ (draw >> np.uint64(31))) % seen[row] == 0:
+        draws[row] += splitmix.INCREMENT
+        if splitmix.output(draws[row]) % seen[row] == 0:
             sample[row] = images[index]
 
 

@@ -75,5 +75,5 @@ class NESSettings(EvolutionSettings):
         return self
 
     def idle_keys(self) -> Iterator[str]:
-        if not self.compressor and self.sigma_new != type(self).model_fields["sigma_new"].default:
-            yield "sigma_new"
+        if not self.compressor:
+            yield from self.changed("sigma_new")

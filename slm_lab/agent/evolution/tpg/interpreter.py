@@ -6,6 +6,7 @@ import sys
 import numba
 import numpy as np
 
+from slm_lab.agent.evolution import splitmix
 from slm_lab.agent.evolution.tpg import instructions as op
 from slm_lab.agent.evolution.tpg.graph import ATOMIC
 from slm_lab.agent.evolution.tpg.inputs import BYTE, FLOAT
@@ -142,9 +143,5 @@ def _run(
 
 
 @numba.njit(cache=True)
-def _mix(bits: np.uint64) -> np.uint64:
-    """SplitMix64's output for a count: it looks uniform, and unrelated to that of the next."""
-    bits *= np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _mix(count: np.uint64) -> np.uint64:
+    return splitmix.output(count * splitmix.INCREMENT)

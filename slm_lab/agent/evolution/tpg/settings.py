@@ -106,7 +106,3 @@ class TPGSettings(EvolutionSettings):
             yield from self.changed("memory_rows")
         if not self.rampancy_every:
             yield from self.changed("rampancy_rounds")
-
-    def changed(self, *keys: str) -> list[str]:
-        """Those of the keys that differ from their defaults."""
-        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
