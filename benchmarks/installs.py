@@ -34,7 +34,11 @@ def train_demo(programs: Path, folder: Path, compiler: bool) -> str:
     command = [str(programs / "slm-lab"), "demo.json", "ppo_cartpole", "train", "--json"]
     summary, seconds = timed([*command, "--set", "meta.seed=0", "--set", "meta.compile=true"], cwd=folder, env=env)
     session = summary["sessions"][0]
-    if session["score"] < SOLVED or bool(session["compiled"]) != compiler or not any(folder.glob("data/*/report.html")):
+    if (
+        session["score"] < SOLVED
+        or len(session["compiled"]) != 2 * compiler
+        or not any(folder.glob("data/*/report.html"))
+    ):
         sys.exit(f"In {folder.name}, the demo did not learn, compile or report as it should:\n{session}")
     return f"{session['score']:.0f} in {seconds:.0f} s"
 
