@@ -23,10 +23,8 @@ class DatasetWriter:
 
     def __init__(self, root: Path, name: str, stage: Stage, algorithm: str) -> None:
         self._minari, self.id = import_minari(), f"{file_stem(name)}-v0"
-        self._table, self._path = (
-            Table(root / "episodes.csv", ["seed", "length", "total_reward"]),
-            root / self.id / "data",
-        )
+        self._table = Table(root / "episodes.csv", ["seed", "length", "total_reward"])
+        self._path = root.absolute() / self.id / "data"  # Minari cannot write to a relative one
         if self._path.parent.exists() or self._table.path.exists():
             raise SpecError(f"{root} already has a dataset, which is never overwritten. Choose another --out.")
         with writing(self._path):

@@ -22,18 +22,9 @@ DEMOS = ROOT.parent / "shared" / "samples" / "unity-demos"
 
 
 def test_extract_writes_a_lossless_minari_dataset_of_exactly_so_many_frames(tmp_path, monkeypatch):
-    arguments = (
-        "dataset.json",
-        "random_space_invaders",
-        "extract",
-        "--frames",
-        50,
-        "--set",
-        "extract.max_steps=20",
-        "--out",
-        tmp_path,
-    )
-    result = json.loads(run_cli(*arguments, "--json").stdout)
+    arguments = ("dataset.json", "random_space_invaders", "extract", "--frames", 50, "--set", "extract.max_steps=20")
+    arguments += ("--out", tmp_path.name)  # relative, as the default is
+    result = json.loads(run_cli(*arguments, "--json", cwd=tmp_path.parent).stdout)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     slm_lab.Extractor({"name": "ALE/Pong-v5"}).close()  # registers the ids
     dataset, rows = minari.load_dataset(result["dataset_id"]), pd.read_csv(tmp_path / "episodes.csv")
@@ -47,7 +38,7 @@ def test_extract_writes_a_lossless_minari_dataset_of_exactly_so_many_frames(tmp_
     np.testing.assert_array_equal(episode.observations, frames)
     assert (episode.truncations[-1], episode.infos["lives"].tolist()) == (True, [3] * 11)
     assert dataset.recover_environment().spec.id == "ALE/SpaceInvaders-v5"
-    again = run_cli(*arguments)
+    again = run_cli(*arguments, cwd=tmp_path.parent)
     assert (again.returncode, "never overwritten" in again.stderr) == (2, True)
 
 
