@@ -13,7 +13,8 @@ MAX_DEPTH = 32
 _TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 _TOKEN = re.compile(
-    r"""(?P<string>"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|//[^\n]*|/\*.*?(?:\*/|\Z)|(?P<variable>\$\{\w+\})""", re.S
+    r"""(?P<string>"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|//[^\n\r\u2028\u2029]*|/\*.*?(?:\*/|\Z)|(?P<variable>\$\{\w+\})""",
+    re.S,
 )
 # A backslash that starts none of JSON's escapes. JSON5 would drop it without a word, and so change a path.
 _STRAY_BACKSLASH = re.compile(r"""(?<!\\)(?:\\\\)*\\(?![\\"'/bfnrt\n]|u[0-9a-fA-F]{4})""")

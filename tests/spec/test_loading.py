@@ -28,6 +28,7 @@ def load(tmp_path):
         MINIMAL.replace(", ", ",\r\n"),
         ("// naïve\r\n" + MINIMAL).encode("utf-16"),
         MINIMAL.encode("utf-16-be"),
+        MINIMAL.replace(', "max_frame"', ' // pasted\u2028, "max_frame"').replace("100000", "100000\n"),
         "// it's naïve, ${really}\n" + MINIMAL.replace("100000}", '1e5, /* "frames" */ },'),
         MINIMAL.replace('{"algorithm": {"name": "PPO"}}', '[{"algorithm": {"name": "PPO"}}]'),
         MINIMAL[:-1] + ', "broken": {"a": 1, "a": 2}}',
