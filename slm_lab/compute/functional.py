@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from slm_lab.compute.recording import Recording
+from slm_lab.compute.recording import Recording, Watching
 from slm_lab.compute.weights import state_tensors, substituted
 from slm_lab.spec.errors import RunError
 
@@ -31,8 +31,7 @@ class Functional:
         self._name, self._owner, self._function = name, owner, function
         self._state, self._batch = state_tensors(owner), batch
         given = [*self._state.values(), *batch.values()]
-        with torch.random.fork_rng(devices=[]):
-            results = self._evaluate([tensor.detach().clone() for tensor in given])
+        results = Watching().watch(lambda *copies: self._evaluate(copies), given, on_copies=True)
         self.results = {key: torch.zeros(tensor.shape, dtype=tensor.dtype) for key, tensor in results.items()}
         self._tensors = [tensor.detach() for tensor in (*given, *self.results.values())]
         recording = self._record(most_bytes)
@@ -56,7 +55,7 @@ class Functional:
             if self._record().digest != self.digest:
                 raise RunError(
                     f"{self._name} depends on a Python value that has changed since it was traced. Keep that value "
-                    "in a buffer or a schedule, or run with --set meta.compile=false."
+                    "in a buffer or a schedule, or set meta.compile and meta.trace to false."
                 )
 
     def _evaluate(self, tensors: Sequence[Tensor]) -> Batch:
@@ -71,4 +70,4 @@ class Functional:
             destination.copy_(results[key].detach())
 
     def _record(self, most_bytes: float = math.inf) -> Recording:
-        return Recording(self._in_place, [tensor.clone() for tensor in self._tensors], most_bytes)
+        return Recording(self._in_place, self._tensors, most_bytes)

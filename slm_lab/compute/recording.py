@@ -6,6 +6,7 @@ made, and no other edit does. Recording takes milliseconds, where a real trace m
 
 import hashlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,33 @@ class UntraceableError(Exception):
 
 
 class Watching(TorchDispatchMode):
-    """Is shown each of a function's operations, those of its backward pass too."""
+    """Has `operate` run each of a function's operations, those of its backward pass too."""
 
-    def watch(self, function: Callable[..., object], inputs: Sequence[Tensor]) -> None:
-        with torch.inference_mode(False), torch.random.fork_rng(devices=[]), self:
-            function(*inputs)
+    _one_at_a_time = threading.RLock()  # torch notes that a mode is on for all threads alike
+
+    def watch(self, function: Callable[..., Any], inputs: Sequence[Tensor], on_copies: bool = False) -> Any:
+        """It is the same whatever mode the caller has torch in, and leaves the random generator where it was."""
+        self._random_state: Tensor | None = None
+        try:
+            with self._one_at_a_time, torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+                inputs = [tensor.detach().clone() for tensor in inputs] if on_copies else inputs
+                self.begin(inputs)
+                with self:
+                    return function(*inputs)
+        finally:
+            if self._random_state is not None:  # and only then, since other threads may be drawing
+                torch.set_rng_state(self._random_state)
+
+    def begin(self, inputs: Sequence[Tensor]) -> None:
+        """Be shown the tensors that the function gets."""
+
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._random_state is None and torch.Tag.nondeterministic_seeded in func.tags:
+            self._random_state = torch.get_rng_state()
+        return self.operate(func, args, kwargs or {})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -31,23 +54,24 @@ class Watching(TorchDispatchMode):
 
 
 class Recording(Watching):
-    """Runs `function(*inputs)` once. `digest` is its fingerprint, and `used` the positions of the inputs it needs.
+    """Runs `function` on copies of `inputs`. `digest` is its fingerprint, and `used` the positions of those it needs.
 
     It gives up on a function that computes more than `most_bytes`.
     """
 
     def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor], most_bytes: float = math.inf) -> None:
         super().__init__()
-        self._seen = list(inputs)  # keeps every tensor alive, so that no id is reused
-        self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
         self._order: dict[int, int] = {}  # tensors renumbered by first use, so that unused inputs do not count
         self._hash, self._room = hashlib.sha256(), most_bytes
-        self.watch(function, inputs)
+        self.watch(function, inputs, on_copies=True)
         self.digest = self._hash.hexdigest()
         self.used = [number for number in self._order if number < len(inputs)]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def begin(self, inputs: Sequence[Tensor]) -> None:
+        self._seen = list(inputs)  # keeps every tensor alive, so that no id is reused
+        self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
+
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
             raise UntraceableError(f"its Python code depends on a tensor's value ({func})")
         if func is torch.ops.aten.lift_fresh.default:  # a literal, as in torch.tensor([1, 2])

@@ -42,18 +42,18 @@ class Trace(Watching):
             tensor.copy_(kept)
 
     def run(self) -> None:
-        with torch._C._InferenceMode(True):
+        with torch._C._InferenceMode(True), torch._C._DisableAutocast():
             for call in self._calls:
                 call()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.tanh.default and args[0].numel() >= _QUICK_TANH_SIZE and args[0].dtype == torch.float32:
             with self:
                 return quick_tanh(*args)
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         if not _only_views(func, args, result):
             # Aliases keep the shapes that the tensors have now.
-            self._calls.append(_call(func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
+            self._calls.append(_call(func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))))
         return result
 
 

@@ -1,5 +1,9 @@
 """A trace computes what its function would, and stands in only for the lab's own code."""
 
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
@@ -40,8 +44,9 @@ def test_a_trace_repeats_its_function_on_new_values(function):
 
 
 def test_random_draws_are_made_anew():
-    result, seen = torch.zeros(3), set()
+    result, seen, before = torch.zeros(3), set(), torch.get_rng_state()
     traced = trace.Trace(lambda out: out.copy_(torch.rand_like(out) + torch.rand(3)), [result])
+    assert torch.equal(torch.get_rng_state(), before)
     for _ in range(3):
         traced.run()
         seen.add(tuple(result.tolist()))
@@ -86,14 +91,31 @@ def test_a_large_step_is_not_traced(monkeypatch):
     assert algorithm_of(session).updates
 
 
-def test_a_saved_policy_acts_alike_in_and_out_of_inference_mode(tmp_path):
-    session_of(blocks("PPO", "Pendulum-v1", 32, max_t=5), tmp_path).run()
-    plain = slm_lab.load_policy(tmp_path)
-    plain.observation_space.seed(0)
-    observations = [plain.observation_space.sample() for _ in range(12)]
-    with torch.inference_mode():
-        policy = slm_lab.load_policy(tmp_path)
-        actions = [policy.act(own).item() for own in observations[:4]]
-    actions += [policy.act(own).item() for own in observations[4:]]
-    assert actions == [plain.act(own).item() for own in observations]
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    session_of(blocks("PPO", "Pendulum-v1", 32, max_t=5), out := tmp_path_factory.mktemp("run")).run()
+    return out
+
+
+OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (12, 3))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, partial(torch.autocast, "cpu")])
+@pytest.mark.parametrize("inside", [range(4), range(4, 12), range(12)])
+def test_a_saved_policy_acts_alike_in_any_mode_of_torch(run, mode, inside):
+    plain, actions = slm_lab.load_policy(run), []
+    with mode():
+        policy = slm_lab.load_policy(run)
+    for index, observation in enumerate(OBSERVATIONS):
+        with mode() if index in inside else nullcontext():
+            actions.append(policy.act(observation).item())
+    assert actions == [plain.act(own).item() for own in OBSERVATIONS]
     assert len(set(actions)) == len(actions)
+
+
+def test_acting_never_rewinds_the_generator_that_other_threads_draw_from(run, monkeypatch):
+    policy, rewinds = slm_lab.load_policy(run), []
+    monkeypatch.setattr(torch, "set_rng_state", rewinds.append)
+    for observation in OBSERVATIONS:
+        policy.act(observation)
+    assert not rewinds
