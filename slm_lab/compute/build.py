@@ -38,9 +38,6 @@ def _mm(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != torch.float32:
         return NotImplemented
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    if left.dim() == 3 and rows == 1 and inner >= _THIN and columns >= _THIN // 2:
-        # A layer of many bodies. BLAS is several times faster than the loop that Inductor makes of a plain `bmm`.
-        return torch.baddbmm(left.new_zeros(len(left), 1, columns), left, right)
     few = rows <= _THIN and left.numel() * columns <= _TINY
     if few or min(rows, inner, columns) == 1:  # as a loop, which fuses with its neighbours
         if inner > 1 and columns > 1:  # `left` is stored, or else the loop would compute it anew for each column
