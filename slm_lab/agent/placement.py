@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from slm_lab.agent.algorithm.base import ALGORITHMS
-from slm_lab.agent.net.base import NETS
 from slm_lab.compute import device
 from slm_lab.compute.optimizers import TorchOptim
 
@@ -18,13 +16,12 @@ def choose_gpu(agent: Any, tasks: int) -> torch.device | None:
     nets = [net for net in (agent.net, agent.critic_net) if net]
     if agent.net.gpu is False or (agent.net.gpu == "auto" and not any(map(agent.is_heavy, nets))):
         return None
-    own_code = agent.algorithm.name not in ALGORITHMS.built_in or any(net.type not in NETS.built_in for net in nets)
     gpu = device.find_gpu()
     # All but the first read or change weights outside a step, or may.
     obstacles = {
         "torch finds no GPU": gpu is None,
         "it has several tasks, or weights for each body": tasks > 1 or not agent.share_weights,
-        "its algorithm or net is not built in": own_code,
+        "its algorithm or net is not built in": not agent.is_built_in,
         "K-FAC decomposes its factors there": agent.algorithm.name == "ACKTR",
         "its optimiser is torch's own": any(isinstance(net.optim_spec, TorchOptim) for net in nets),
     }

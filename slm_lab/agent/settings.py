@@ -111,6 +111,12 @@ class AgentSettings(Settings):
         return self.net is not None and self.net.type == "HydraMLPNet"
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether its algorithm and nets are all the lab's own."""
+        nets = [net for net in (self.net, self.critic_net) if net]
+        return self.algorithm.name in ALGORITHMS.built_in and all(net.type in NETS.built_in for net in nets)
+
+    @property
     def offline(self) -> bool:
         return ALGORITHMS.find(self.algorithm.name).offline and not self.frozen
 

@@ -20,6 +20,7 @@ EVAL_MAX_T = 10_000
 MOST_THREADS = 4
 # Measured with small nets: what running eagerly adds to a tick and to an update, and what a build costs, in seconds.
 EAGER_TICK, EAGER_UPDATE, BUILD = 60e-6, 600e-6, 20.0
+TRACED_SHARE = 0.6  # of that, which is still lost where steps run from a trace
 
 
 def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
@@ -102,7 +103,7 @@ def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
 
 
 def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -> bool:
-    """Whether this many sessions that share their compiled code would lose more by running eagerly."""
+    """Whether this many sessions that share their compiled code would lose more without it."""
     learners = [a for a, agent in enumerate(spec.agent) if agent.net]
     builds = len(
         {
@@ -112,11 +113,11 @@ def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -
             if group.a == a
         }
     )
-    return sessions * sum(_eager_seconds(spec, a, groups) for a in learners) > BUILD * builds
+    return sessions * sum(_seconds_lost(spec, a, groups) for a in learners) > BUILD * builds
 
 
-def _eager_seconds(spec: Spec, a: int, groups: Sequence[Group]) -> float:
-    """The time that agent `a` would lose by running eagerly."""
+def _seconds_lost(spec: Spec, a: int, groups: Sequence[Group]) -> float:
+    """The time that agent `a` would lose without compiling."""
     agent, own = spec.agent[a], [group for group in groups if group.a == a]
     ticks = [group.clock.max_frame / group.clock.copies for group in own]
     transitions = sum(
@@ -130,4 +131,5 @@ def _eager_seconds(spec: Spec, a: int, groups: Sequence[Group]) -> float:
         / 2
         * (3 if agent.algorithm.name == "IQL" or hasattr(agent.algorithm, "policy_delay") else 1)
     )
-    return sum(ticks) * EAGER_TICK + transitions * rate * passes * EAGER_UPDATE
+    share = TRACED_SHARE if agent.is_built_in and spec.meta.trace is not False else 1
+    return share * (sum(ticks) * EAGER_TICK + transitions * rate * passes * EAGER_UPDATE)
