@@ -75,12 +75,12 @@ def measure(case: str, repeats: int) -> tuple[dict[str, str], dict[str, str]]:
         sb3_seconds = run_peer("sb3", max((1, 2), key=lambda threads: pilots["sb3", threads]), spec)[1]
     steady = {
         "Case": f"`{case}`",
-        "Lab": f"{own_fps:,.0f}",
+        "Compiled": f"{own_fps:,.0f}",
         "Faster peer": f"{peer_fps:,.0f} ({NAMES[best[0]]}, {best[1]} thread{'s' * (best[1] > 1)})",
         "Ratio": f"**{own_fps / peer_fps:.1f}×**",
         "In float32": f"{float32 / peer_fps:.1f}×" if float32 else "the same",
-        "Lab, traced": f"{traced:,.0f}",
-        "Lab, eager": f"{eager:,.0f}",
+        "Traced": f"{traced:,.0f}",
+        "Eager": f"{eager:,.0f}",
     }
     seconds = {
         "Warm cache": warm_cache,
