@@ -3,16 +3,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test setup bench
+.PHONY: run test lint pytest setup bench
 
 run: $(VENV)/.base
 	$(BIN)/python run_lab.py spec/demo.json ppo_cartpole train
 
 test: $(VENV)/.all
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: $(VENV)/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: $(VENV)/.all
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 setup: $(VENV)/.all

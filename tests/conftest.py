@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,8 +11,13 @@ os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 torch.set_num_threads(1)
 build.OPTIONS["aot_inductor.precompile_headers"] = True  # they pay over the dozens of builds here
+build.OPTIONS["aot_inductor.compile_wrapper_opt_level"] = "O0"  # of the code around the kernels, which computes nothing
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that later collections skip all that has been imported
 
 
 @pytest.fixture(autouse=True, scope="session")
