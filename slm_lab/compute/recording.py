@@ -1,7 +1,7 @@
 """A fingerprint of what a function computes: its operations, constants, shapes and data flow.
 
 The compile cache is keyed by it. Any edit that changes the arithmetic changes the key, in whatever module it was
-made, and no other edit does. Recording takes milliseconds, where a real trace must first import the compiler.
+made, and no other edit does. Recording takes milliseconds, where an FX graph must first import the compiler.
 """
 
 import hashlib

@@ -115,7 +115,7 @@ class StateCodec:
         for part in self.parts:
             value, one_hot = pick(observation, part.path), self._one_hots.get(part.path)
             if one_hot and rows.ndim == 1 and isinstance(value, int | np.integer) and int(value) in one_hot.values:
-                floats[part.start : part.stop] = 0  # a tenth of the time that the general way takes
+                floats[part.start : part.stop] = 0  # a single choice needs no array of its own
                 floats[part.start + int(value) - one_hot.values.start] = 1
                 continue
             value = np.asarray(value).reshape(*rows.shape[:-1], -1)
