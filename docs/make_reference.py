@@ -20,6 +20,7 @@ from slm_lab.env.base import EnvSettings
 from slm_lab.env.ecology.settings import EcologySettings
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.pettingzoo.settings import PettingZooSettings
+from slm_lab.env.settings import SteppedSettings
 from slm_lab.env.unity.settings import UnitySettings
 from slm_lab.experiment.meta import MetaSettings
 from slm_lab.experiment.search.settings import Objective, Pruner
@@ -64,8 +65,9 @@ def render() -> str:
     sections = [
         "# Spec reference\n\nGenerated from the settings models by `python docs/make_reference.py`.",
         table("## env", EnvSettings, note=str(EnvSettings.__doc__)),
-        table("### kind: gymnasium", GymnasiumSettings, EnvSettings.model_fields),
-        table("### kind: pettingzoo", PettingZooSettings, EnvSettings.model_fields),
+        table("### Gymnasium and PettingZoo", SteppedSettings, EnvSettings.model_fields),
+        table("### kind: gymnasium", GymnasiumSettings, SteppedSettings.model_fields),
+        table("### kind: pettingzoo", PettingZooSettings, SteppedSettings.model_fields),
         table("### kind: unity", UnitySettings, EnvSettings.model_fields),
         table("### kind: ecology", EcologySettings, EnvSettings.model_fields, str(EcologySettings.__doc__)),
         table("## body", BodySettings),

@@ -127,14 +127,6 @@ class Unrepeatable(Counter):
         return ONE * os.urandom(1)[0] + os.urandom(1)[0] / 256
 
 
-class CountsEpisodes(Counter):
-    episodes = 0
-
-    def reset(self, **options):
-        self.episodes += 1
-        return super().reset(**options)
-
-
 class OldStyle(Counter):
     def __init__(self, fault):
         super().__init__()

@@ -45,9 +45,16 @@ def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=N
     own["algorithm"] = {"name": algorithm, **own["algorithm"]}
     if not own.get("net", {}).get("type", "MLPNet").endswith("MLPNet"):
         own["net"] = {key: value for key, value in own["net"].items() if key != "hid_layers"}
+    # Trying an environment takes a third of a second. tests/env/test_as_written.py leaves it on.
+    quick = {} if "-" in env or env_keys.get("kind", "pettingzoo") != "pettingzoo" else {"isolation": "none"}
     return {
         "agent": own,
-        "env": {"name": env if "-" in env or ":" in env else f"tests.envs:{env}", "max_frame": frames, **env_keys},
+        "env": {
+            "name": env if "-" in env or ":" in env else f"tests.envs:{env}",
+            "max_frame": frames,
+            **quick,
+            **env_keys,
+        },
         "body": body or {},
         "meta": {
             "seed": 0,

@@ -101,7 +101,7 @@ def task_of(group: Group, env: Any, agent: Any) -> Hashable:
     """Groups that agree in this can share a whole net."""
     states, actions = group.states, group.actions
     return (
-        tuple((*part.path, part.shape, part.highest) for part in states.parts),
+        tuple((*part.path, part.shape, bool(part.highest), part.divisor) for part in states.parts),
         states.frames,
         (actions.branches, *actions.bounded.tolist()),
         "mask" in group.rows.percept,

@@ -60,7 +60,7 @@ class RunningMoments:
 
 
 class StateReader(nn.Module):
-    """From stored states to what nets take: float32 of shape [N, width], with bytes scaled to [0, 1]."""
+    """From stored states to what nets take: float32 of shape [N, width], with images scaled to [0, 1]."""
 
     mean: Tensor
     std: Tensor
@@ -75,7 +75,7 @@ class StateReader(nn.Module):
         if normalize:
             self.register_buffer("mean", torch.zeros(codec.width))
             self.register_buffer("std", torch.ones(codec.width))
-        highs = [np.full(p.stop - p.start, p.highest) for p in codec.parts if p.start >= codec.floats]
+        highs = [np.full(p.stop - p.start, p.divisor) for p in codec.parts if p.start >= codec.floats]
         if highs:
             scale = 1 / np.concatenate(highs)
             self.register_buffer("byte_scale", torch.tensor(scale[0] if np.ptp(scale) == 0 else scale).float())

@@ -32,6 +32,7 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
         _write_csv(folder / "metrics.csv", metrics)
 
     contents: dict[str, Callable[[], Iterable[Block]]] = {
+        "Caveats": lambda: provenance.caveats(own),
         "Scores": lambda: scores.scores(own),
         "Comparison": lambda: comparison.comparison(own, rivals),
         "Search": lambda: search.search(own),

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import io
 import os
 import signal
 import sys
@@ -130,5 +131,7 @@ def _exit_status() -> Iterator[None]:
 
 def main() -> None:
     faulthandler.enable()  # a crash in native code says where it was
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for what its encoding lacks
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     app()

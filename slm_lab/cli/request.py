@@ -31,11 +31,11 @@ MODES = tuple(dict.fromkeys(form.rstrip("@") for form in _OPTIONS))
 
 class Request:
     def __init__(self, arguments: list[str], options: dict[str, Any]) -> None:
-        if len(arguments) in (1, 2) and arguments[0].endswith(".json"):
+        if len(arguments) in (1, 2) and arguments[0].endswith(".json") and not _names_run(arguments[0]):
             _ask_for_the_rest(*arguments)
         if len(arguments) not in (1, 3):
             raise SpecError(f"expected {USAGE}, as in: demo.json ppo_cartpole train. Got: {' '.join(arguments)}")
-        self.spec = (arguments[0], arguments[1]) if len(arguments) == 3 else None
+        self.spec = (arguments[0], _as_text(arguments[1])) if len(arguments) == 3 else None
         self.mode, at, self.run = arguments[-1].partition("@")
         if self.mode not in MODES:
             raise SpecError(f"unknown mode {show(self.mode)}. {suggest(self.mode, MODES)} The form is {USAGE}.")
@@ -63,6 +63,15 @@ class Request:
             raise SpecError("a run's own spec has no variables left to fill. Use --set.")
         self.out: Path | None = options["out"] and options["out"].expanduser()
         self.options = options
+
+
+def _names_run(word: str) -> bool:
+    return "@" in word and word.partition("@")[0] in MODES
+
+
+def _as_text(argument: str) -> str:
+    """In an ASCII locale, Python hands over each byte of an accented letter as it is. A spec file has it decoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _ask_for_the_rest(file: str, word: str = "train") -> NoReturn:

@@ -18,6 +18,7 @@ from slm_lab.dataset.stage import Frames, Script, Stage
 from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.env.gymnasium.factory import Factory
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
+from slm_lab.env.probe import settled
 from slm_lab.spec.errors import SpecError, under
 from slm_lab.workers.process import Worker, usable_cores
 
@@ -32,6 +33,8 @@ _ALONE_SECONDS = 1.0  # of playing, before workers are worth their start
 
 class Extractor:
     """Episode k depends only on `seed` and k, however many workers play.
+
+    An environment whose attributes outlive an episode plays them one after another, here, unless `workers` is given.
 
     `env` is a Gymnasium id, or an `env` block. `policy` is None for random play, a function, a run's folder, what
     `load_policy` gives, or an .onnx or .keras file. `options` are the keys of a spec's `extract` block.
@@ -53,6 +56,7 @@ class Extractor:
             )
             if not isinstance(settings, GymnasiumSettings):
                 raise SpecError("episodes can be extracted only from a Gymnasium environment", "kind")
+            settings = settled(settings)
             factory = Factory(settings)
             if factory.only_vector:
                 raise SpecError(f"{settings.name} has only a vector entry point, which cannot play one seeded episode")
@@ -60,6 +64,9 @@ class Extractor:
             own = ExtractSettings.parse(options)
         own = own.replace(max_steps=own.max_steps or settings.step_limit() or MAX_STEPS)
         self.seed, self._workers = secrets.randbelow(2**31) if seed is None else seed, workers
+        findings = settings.findings
+        self._plays_alone = settings.exclusive or not findings.portable or (findings.carries and workers is None)
+        self._is_exclusive = settings.exclusive
         self.script = Script(factory, policy, own, self.seed)
         self.stage = Stage(self.script)
         self.observation_space, self.action_space = self.stage.observation_space, self.stage.action_space
@@ -106,11 +113,13 @@ class Extractor:
         """Batches of observations that workers keep ready, without end unless `batches` is given."""
         from slm_lab.dataset.provider import Provider
 
-        workers = self._workers or usable_cores()
+        workers = 1 if self._is_exclusive else self._workers or usable_cores()
         if min(batch_size, 1 if queued is None else queued) < 1:
             raise SpecError("batch_size and queued must be 1 or more")
         layout, queued = self.stage.frames_layout(batch_size), queued or 2 * workers
         require_memory((queued + 2) * layout.bytes, f"{queued} queued batches of {batch_size:,}, and two in use,")
+        if self._is_exclusive:  # the worker needs the only copy
+            self.stage.close()
         return Provider(self.script, layout, batches, min(workers, queued), queued)
 
     def close(self) -> None:
@@ -127,7 +136,7 @@ class Extractor:
         numbers, size = iter(count() if n is None else range(n)), self._workers or usable_cores()
         if self._workers is None and any(map(callable, (self.script.policy, self.script.settings.on_frame))):
             size = 1  # a function may have state, or effects, that a worker would not share
-        spent = 0.0
+        size, spent = 1 if self._plays_alone else size, 0.0
         while size == 1 or (self._workers is None and spent < _ALONE_SECONDS):
             if (number := next(numbers, None)) is None:
                 return

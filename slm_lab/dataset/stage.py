@@ -16,10 +16,12 @@ import numpy as np
 from slm_lab.dataset.episode import Episode, Padding
 from slm_lab.dataset.players import make_player
 from slm_lab.dataset.settings import ExtractSettings
-from slm_lab.env.gymnasium.copies import seeded_reset
 from slm_lab.env.gymnasium.factory import Factory
+from slm_lab.env.gymnasium.resetting import seeded_reset
 from slm_lab.env.gymnasium.wrappers import EachFrame, FrameSkip
+from slm_lab.env.info import as_reward, check_step_result, is_missing_at_end
 from slm_lab.space.leaves import leaves, nest, pick
+from slm_lab.space.observations import StateCodec
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError, SpecError, under
 from slm_lab.spec.registry import import_object
@@ -72,6 +74,7 @@ class Stage:
     def __init__(self, script: Script) -> None:
         self._seed, self._settings = script.seed, (settings := script.settings)
         with seeded_globals(derive_seed(script.seed, "build")), ExitStack() as on_failure:
+            script.factory.registrations.install()
             env = self.env = script.factory()
             on_failure.callback(env.close)
             self.action_space, self._action_leaves = env.action_space, list(leaves(env.action_space, "action"))
@@ -83,6 +86,7 @@ class Stage:
                     with under("frame_skip"):
                         self.env = FrameSkip(self.env, settings.frame_skip, aggregate="max")
                 self._seen: Any = self.env.observation_space
+                self._check = StateCodec(self._seen).check
                 with under("pad"):
                     self._padding = settings.pad and Padding(self._seen.shape or (), settings.pad)
                 self.observation_space = self._padding.space(self._seen) if self._padding else self._seen
@@ -173,10 +177,15 @@ class Stage:
         player, reward = self._player, 0.0
         player.begin(rng or stream(seed or 0, "player"))
         observation, info = env.reset() if seed is None else seeded_reset(env, seed)
+        self._check(observation)
         yield _Step(observation, None, reward, False, False, info)
         for _ in range(self._settings.max_steps or 0):
             action = self._exactly(player.act(observation, reward, info))
-            observation, reward, terminated, truncated, info = env.step(self._exactly(action))  # it may change that
+            check_step_result(result := env.step(self._exactly(action)))  # it may change that action
+            shown, reward, terminated, truncated, info = result
+            if not ((terminated or truncated) and is_missing_at_end(shown, terminated)):
+                self._check(observation := shown)
+            reward = reward if type(reward) is float else as_reward(reward)
             yield _Step(observation, action, reward, terminated, truncated, info)
             if terminated or truncated:
                 return

@@ -2,16 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any
 
-from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.env.registrations import package_of
+from slm_lab.spec.errors import Key, SpecError, show, suggest
+from slm_lab.spec.values import Unrecorded, is_record
 
 
 def is_gymnasiums(code: Any) -> bool:
-    return str(getattr(code, "__module__", code)).startswith("gymnasium.")
+    return package_of(code) == "gymnasium"
 
 
 def check_arguments(name: str, function: Callable[..., Any], given: Mapping[str, Any], positional: int = 0) -> None:
+    _require_recorded(dict(given))
     parameters = list(inspect.signature(function).parameters.values())[positional:]
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -28,3 +32,17 @@ def check_arguments(name: str, function: Callable[..., Any], given: Mapping[str,
     for key, parameter in named.items():
         if key not in given and parameter.default is parameter.empty:
             raise SpecError(f"{name} needs this argument", key)
+
+
+def _require_recorded(value: Any, *path: Key) -> None:
+    if isinstance(value, Unrecorded):
+        raise SpecError(
+            f"was a {value.kind}, which a spec cannot hold, and it is needed again. Give it from Python, as an "
+            "override of this key, or have the environment load it from a path.",
+            *path,
+        )
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _require_recorded(item, *path, key)
+    elif is_record(value) and hasattr(value, "__dict__") and not isinstance(value, Enum):
+        _require_recorded(vars(value), *path)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
@@ -16,7 +16,7 @@ from slm_lab.space.seating import Seating
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError, nearest, show
 from slm_lab.spec.registry import Registry
-from slm_lab.spec.settings import Count, Positive, Settings, either
+from slm_lab.spec.settings import Arguments, Count, Positive, Settings, either
 
 
 class EnvSettings(Settings):
@@ -50,7 +50,7 @@ class EnvSettings(Settings):
     """Numbers from `info` to log as columns. An episode's value is the last that it gave."""
     timeout: Positive | None = 60.0
     """Seconds after which a step or a reset counts as hung, and the run fails. With null, it waits for ever."""
-    kwargs: dict[str, Any] = {}
+    kwargs: Arguments = {}
     """Arguments for the constructor, verbatim."""
 
     @classmethod
@@ -115,6 +115,14 @@ class Purpose:
     centralized: frozenset[int] = frozenset()  # the agents that are to be shown its global state
     trainer: "Env | None" = None  # for an evaluation during training, the instance that trains
     scoring: bool = False  # an evaluation of a generation's candidates: see `Env.deal`
+    probing: bool = False  # it is played at random, to find out how it behaves
+
+
+class Resumption(NamedTuple):
+    """How an environment came back from a checkpoint. If that was not exact, `cause` says what stood in the way."""
+
+    episodes_go_on: bool
+    cause: str = ""
 
 
 class Env:
@@ -176,13 +184,24 @@ class Env:
     def close(self) -> None:
         """Release processes and windows."""
 
+    def lend(self) -> Any:
+        """Its only copy, for an evaluation to take a turn on. It is None where evaluations have copies of their own."""
+        return None
+
+    def carried(self) -> list[Any]:
+        """What each copy would carry into its next episode, for `take_carried` of an instance like this one."""
+        return []
+
+    def take_carried(self, carried: list[Any]) -> None:
+        """Before a reset, give each copy what the one in its place had."""
+
     def get_state(self) -> dict[str, Any]:
         """All that `set_state` needs. The rows and the clock are saved elsewhere."""
         return {}
 
-    def set_state(self, state: dict[str, Any]) -> bool:
-        """In place of a first reset: add the groups that it had, and say whether its open episodes are back exactly."""
-        return False
+    def set_state(self, state: dict[str, Any]) -> Resumption:
+        """In place of a first reset: add the groups that it had, and bring its open episodes back if it can."""
+        return Resumption(False, "its state cannot be saved")
 
 
 ENV_KINDS = Registry(

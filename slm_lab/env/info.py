@@ -1,6 +1,7 @@
-"""What the lab reads from an `info` dict: action masks, Atari's lives, and the numbers named in `info_keys`."""
+"""Reading what a step or a reset returns: the reward, action masks, Atari's lives, and the numbers of `info_keys`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,76 @@ from gymnasium import spaces
 
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.leaves import choices, leaves
+from slm_lab.space.observations import MASK
 from slm_lab.space.rows import Extras, Rows
-from slm_lab.spec.errors import RunError
+from slm_lab.spec.errors import RunError, SpecError
+
+MASK_METHOD = "action_masks"
+
+
+@contextmanager
+def naming_reset_arguments() -> Iterator[None]:
+    """Around a seeded reset: if the environment or a wrapper does not take its arguments, say what to write."""
+    try:
+        yield
+    except TypeError as error:
+        if not any(f"reset() got an unexpected keyword argument {key!r}" in str(error) for key in ("seed", "options")):
+            raise
+        advice = "Write it as def reset(self, *, seed=None, options=None), and draw all that is random from that seed."
+        raise SpecError(f"{error}. {advice}") from None
+
+
+def check_step_result(result: Any) -> None:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise RunError("step should return five values: observation, reward, terminated, truncated and info")
+
+
+def as_reward(reward: Any) -> float:
+    """A reward of any numeric type, or an array of one, as a float."""
+    try:
+        return float(reward.item() if hasattr(reward, "item") else np.asarray(reward).item())
+    except (TypeError, ValueError, RuntimeError):
+        raise SpecError(
+            f"the reward is {reward!r}, and must be one number. Add up or weight its parts in step, or in a wrapper "
+            "such as gymnasium.wrappers.TransformReward."
+        ) from None
+
+
+def is_missing_at_end(observation: Any, terminated: bool) -> bool:
+    """Whether an episode's last observation is None. Nothing is learned from the one at a termination, so it may be."""
+    if observation is None and not terminated:
+        raise RunError(
+            "the observation is None where the episode is truncated, but its value is learned from. Return the real "
+            "observation, or end the episode as terminated."
+        )
+    return observation is None
+
+
+def has_choices(actions: spaces.Space) -> bool:
+    return any(not isinstance(leaf, spaces.Box) for _, leaf in leaves(actions, "action"))
+
+
+def shows_mask(observations: spaces.Space, actions: spaces.Space, sources: Sequence[str]) -> bool:
+    """Whether observations are Dicts that hold the action mask."""
+    keyed = isinstance(observations, spaces.Dict) and MASK in observations.spaces
+    return keyed and "observation" in sources and has_choices(actions)
+
+
+def _count_choices(space: spaces.Space) -> int:
+    return sum(int(choices(leaf)[0].sum()) for _, leaf in leaves(space, "action") if not isinstance(leaf, spaces.Box))
+
+
+class MaskJoiner:
+    """Makes one flat mask of all that an environment gives. An action is legal only if each of them allows it."""
+
+    def __init__(self, actions: spaces.Space) -> None:
+        self._actions, self._size = actions, _count_choices(actions)
+
+    def join(self, masks: Sequence[Any]) -> np.ndarray:
+        """Where some fit the action space, the others are taken to describe the actions inside a wrapper."""
+        flat = [np.ones(self._size, bool) if mask is None else flat_mask(mask, self._actions) for mask in masks]
+        fitting = [mask for mask in flat if mask.size == self._size] or flat[:1]
+        return fitting[0] if len(fitting) == 1 else np.logical_and.reduce(fitting)
 
 
 def flat_mask(mask: Any, space: Any) -> np.ndarray:
@@ -28,25 +97,27 @@ def _part_of_mask(mask: Any, space: Any) -> np.ndarray:
     """A part with no mask is all legal. A continuous part has no entries."""
     if space is None:
         return flat_mask(mask, space)
-    size = sum(int(choices(leaf)[0].sum()) for _, leaf in leaves(space, "action") if not isinstance(leaf, spaces.Box))
+    size = _count_choices(space)
     flat = np.ones(size, bool) if mask is None or not size else flat_mask(mask, space)
     if flat.size != size:
-        raise RunError(f'a part of info["action_mask"] has {flat.size} entries, but {space} has {size} choices')
+        raise RunError(f"a part of the action mask has {flat.size} entries, but {space} has {size} choices")
     return flat
 
 
 class InfoReader:
     """Copies from `info` into rows."""
 
-    def __init__(self, keys: Sequence[str], actions: ActionCodec, masked: bool, lives: bool) -> None:
+    def __init__(
+        self, keys: Sequence[str], actions: ActionCodec, masked: bool, lives: bool, wants_mask: bool = True
+    ) -> None:
         self.keys, self.masked, self.lives = list(keys), masked, lives
         self.needed = masked or lives or bool(keys)
         self.extras: Extras = {"mask": ((sum(actions.branches),), np.bool_)} if masked else {}
-        self._discrete = bool(actions.branches)
+        self._wants_mask = wants_mask and bool(actions.branches)
         self._space, self._starts = actions.space, np.cumsum([0, *actions.branches[:-1]])
 
     def check_step(self, info: Mapping[str, Any]) -> None:
-        if "action_mask" in info and not self.masked and self._discrete:
+        if "action_mask" in info and not self.masked and self._wants_mask:
             raise RunError('step gives info["action_mask"], but reset does not. Give it there too.')
 
     def read(self, info: Mapping[str, Any], rows: Rows, row: int) -> None:
@@ -80,10 +151,11 @@ class InfoReader:
             raise RunError('info has no "action_mask", though it had one after the first reset')
         mask = flat_mask(info["action_mask"], self._space) if "action_mask" in info else np.ones_like(out)
         if mask.shape != out.shape:
-            raise RunError(f'info["action_mask"] has {mask.size} entries, but there are {out.size} choices')
+            advice = "If it is not meant for these actions, set env.mask_sources to []"
+            raise RunError(f"the action_mask has {mask.size} entries, but there are {out.size} choices. {advice}.")
         open_branches = np.logical_or.reduceat(mask, self._starts)
         if not open_branches.all():
             if not ended:
-                raise RunError('info["action_mask"] allows no action, but the episode goes on')
+                raise RunError("the action_mask allows no action, but the episode goes on")
             mask |= np.repeat(~open_branches, np.diff([*self._starts, len(mask)]))
         out[...] = mask

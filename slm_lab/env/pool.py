@@ -2,16 +2,18 @@
 
 import math
 import mmap
-import os
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
+from slm_lab.env.base import Resumption
+from slm_lab.env.findings import Findings
 from slm_lab.space.rows import Allocator
 from slm_lab.space.seeds import GlobalGenerators, derive_seed
 from slm_lab.workers.process import Worker
@@ -27,18 +29,15 @@ class Plan(Protocol):
     @property
     def count(self) -> int: ...
 
+    @property
+    def factory(self) -> Any:
+        """What builds a copy. Its `registrations` are what a worker needs first."""
+
     def allocate(self, zeros: Allocator = np.zeros) -> Any:
         """The rows of all copies."""
 
-    def stepper(self, rows: Any, start: int, stop: int) -> Any:
+    def stepper(self, rows: Any, start: int, stop: int, render_mode: str | None = None, given: Any = None) -> Any:
         """What steps the copies from `start` to `stop`. It has the methods of a Pool."""
-
-
-def count_processes(stepping: str, allowed: int, copies: int, rendered: bool) -> int:
-    """The most processes that may step an environment."""
-    if rendered or stepping == "process" or os.name != "posix":
-        return 1
-    return min(copies, max(allowed, 2 if stepping == "workers" else 1))
 
 
 def worth_workers(reset: Callable[[], object], step: Callable[[], bool], copies: int, frames: int) -> bool:
@@ -77,29 +76,40 @@ def _shared_rows(plan: Plan, descriptor: int) -> Any:
 
 
 class _InWorker:
-    def __init__(self, plan: Plan, descriptor: int, start: int, stop: int) -> None:
-        self._stepper, self._start = plan.stepper(_shared_rows(plan, descriptor), start, stop), start
+    def __init__(self, plan: Plan, descriptor: int, start: int, stop: int, render_mode: str | None) -> None:
+        plan.factory.registrations.install()
+        self._stepper, self._start = plan.stepper(_shared_rows(plan, descriptor), start, stop, render_mode), start
 
     def reset(self, seed: int) -> None:
         GlobalGenerators.seed(derive_seed(seed, "worker", self._start))
         self._stepper.reset(seed)
+
+    def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
+        """A worker's global generators are not saved, so a copy that draws from them cannot go on exactly."""
+        return self._stepper.replay(seed, tracks, replace(findings, restorable=False))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stepper, name)
 
 
 class Pool:
-    """Splits the copies evenly over `processes`, this one included. The results are those of one process."""
+    """Splits the copies evenly over `processes`, of which this one is the first if `here`.
 
-    def __init__(self, plan: Plan, processes: int) -> None:
-        self._plan = plan
+    Where the copies are independent, the results are those of one process.
+    """
+
+    def __init__(self, plan: Plan, processes: int, render_mode: str | None = None, here: bool = True) -> None:
+        self._plan, self._render_mode = plan, render_mode
         self._bounds = list(pairwise(math.ceil(plan.count * share / processes) for share in range(processes + 1)))
         plan.allocate(measure := _Carver())
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it has no name, so nothing can be left behind
         self._file.truncate(measure.size)
         self.rows = _shared_rows(plan, self._file.fileno())
         self._workers: list[Worker] = []
-        self._own = plan.stepper(self.rows, *self._bounds[0])
+        self._local = [plan.stepper(self.rows, *self._bounds.pop(0))] if here else []
+
+    def deal(self, seeds: list[int]) -> None:
+        self._call("deal", seeds)
 
     def reset(self, seed: int) -> None:
         """Start an episode in every copy."""
@@ -113,25 +123,40 @@ class Pool:
         """For each copy, what `replay` needs."""
         return [track for share in self._call("tracks") for track in share]
 
-    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str] | None:
-        """Bring the copies back. Returns the attributes that differ, or None if the episodes themselves do."""
-        shares = self._call("replay", seed, tracks)
-        return None if None in shares else [name for share in shares for name in share]
+    def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
+        """Bring the copies back, and say how that went for each."""
+        return [outcome for share in self._call("replay", seed, tracks, findings) for outcome in share]
 
-    def render(self) -> None:
-        return None
+    def carried(self) -> list[Any]:
+        """For each copy, the attributes that have changed."""
+        return [attributes for share in self._call("carried") for attributes in share]
+
+    def take_carried(self, carried: list[Any]) -> None:
+        self._call("take_carried", carried)
+
+    def render(self) -> Any:
+        """The first copy draws in its worker."""
+        self._start_workers()
+        self._workers[0].send("render")
+        return self._workers[0].receive()
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
         self._file.close()
-        self._own.close()
+        for stepper in self._local:
+            stepper.close()
+
+    def _start_workers(self) -> None:
+        for start, stop in self._bounds[len(self._workers) :]:
+            descriptor = self._file.fileno()
+            copies = partial(_InWorker, self._plan, descriptor, start, stop, self._render_mode)
+            self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, [descriptor]))
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
-        for start, stop in self._bounds[1 + len(self._workers) :]:
-            descriptor = self._file.fileno()
-            copies = partial(_InWorker, self._plan, descriptor, start, stop)
-            self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, [descriptor]))
+        if len(self._workers) < len(self._bounds):
+            self._start_workers()
         for worker in self._workers:
             worker.send(method, *arguments)
-        return [getattr(self._own, method)(*arguments), *(worker.receive() for worker in self._workers)]
+        answers = [getattr(stepper, method)(*arguments) for stepper in self._local]
+        return answers + [worker.receive() for worker in self._workers]

@@ -1,7 +1,8 @@
 """What brings an open episode back: a seeded reset, and all that has happened since.
 
 A copy is reset with a seed of its own now and then, at an episode's end. That is its anchor. A snapshot would not
-do: most environments have none, and those of MuJoCo and ALE leave something out.
+do: most environments have none, and those of MuJoCo and ALE leave something out. A replay starts at the latest anchor
+before which the copy's attributes were marked.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ class Tape:
 
     def rewind(self) -> None:
         self.ticks = self._first = 0
-        self.anchors = np.zeros(len(self._reward), np.int64)  # the tick of each row's latest
+        self.anchors = np.zeros(len(self._reward), np.int64)  # the tick at which each row's replay starts
         self._actions, self._rewards = bytearray(), bytearray()
 
     def record(self) -> None:
@@ -47,26 +48,20 @@ class Tape:
             for row, (anchor, start) in enumerate(zip(self.anchors.tolist(), starts, strict=True))
         ]
 
+    @staticmethod
+    def is_whole(track: dict[str, Any]) -> bool:
+        return bool(len(track["rewards"]) == track["ticks"] - track["anchor"])
+
     def load(self, tracks: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray] | None:
         """Take `tracks()` back. Returns all rows' actions and rewards from the oldest anchor on, if they are whole."""
-        if any(len(track["rewards"]) != track["ticks"] - track["anchor"] for track in tracks):
-            return None
         self.ticks, self.anchors = tracks[0]["ticks"], np.array([track["anchor"] for track in tracks])
-        self._first = int(self.anchors.min())
+        whole = [self.is_whole(track) for track in tracks]
+        self._first = int(self.anchors[whole].min(initial=self.ticks))
         actions = np.zeros((self.ticks - self._first, *self._action.shape), self._action.dtype)
         rewards = np.zeros((len(actions), len(tracks)))
         for row, track in enumerate(tracks):
-            start = track["anchor"] - self._first
-            actions[start:, row], rewards[start:, row] = track["actions"], track["rewards"]
+            if whole[row]:
+                start = track["anchor"] - self._first
+                actions[start:, row], rewards[start:, row] = track["actions"], track["rewards"]
         self._actions, self._rewards = bytearray(actions.tobytes()), bytearray(rewards.tobytes())
-        return actions, rewards
-
-
-def plain_attributes(env: Any) -> dict[str, str]:
-    """An environment's own numbers. One that differs after a replay is state that outlives an episode."""
-    return {name: repr(value) for name, value in vars(env.unwrapped).items() if isinstance(value, int | float)}
-
-
-def differing_attributes(env: Any, saved: dict[str, str]) -> list[str]:
-    now = plain_attributes(env)
-    return [name for name, value in saved.items() if now.get(name) != value]
+        return (actions, rewards) if all(whole) else None

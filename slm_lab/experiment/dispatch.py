@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from slm_lab.experiment.baggage import Baggage
+from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.experiment.evolving import evolver
 from slm_lab.experiment.footprint import sessions_at_once
 from slm_lab.experiment.record import Record
@@ -83,7 +83,7 @@ class Dispatcher:
         sent = replace(job, processes=max(cores // executor.size, 1) if executor.shares_disk else 1)
         if not isinstance(executor, InProcess):
             files = None if executor.shares_disk else Mirror(job.folder).changes()
-            sent = replace(sent, session=None, files=files, baggage=Baggage(job.spec.model_dump()))
+            sent = replace(sent, session=None, files=files, registrations=WorkerRegistrations(job.spec.model_dump()))
         executor.submit(slot, "start", sent)
 
     def _take(self, slot: int, job: Job, answer: Update | Exception) -> Update | None:

@@ -5,7 +5,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from slm_lab.env.base import ENV_KINDS
-from slm_lab.experiment.baggage import Baggage
+from slm_lab.env.registrations import WorkerRegistrations
+from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.spec import Spec
 from slm_lab.rollout.generations import Generations
 from slm_lab.rollout.saved_agent import pack_agent
@@ -67,8 +68,8 @@ def generations(session: "Session", processes: int, on_ray: bool) -> Generations
     stepping = {getattr(env, "stepping", "auto") for env in spec.env}
 
     def hire() -> Executor | None:
-        meta, factory = session.spec.meta, partial(Scorer, rules, Baggage(spec.model_dump()).unpack)
-        if "process" in stepping or any(env.exclusive for env in spec.env):
+        meta, factory = session.spec.meta, partial(Scorer, rules, WorkerRegistrations(spec.model_dump()).install)
+        if "process" in stepping or any(map(_stays_here, spec.env)):
             return None
         if on_ray and meta.executor == "ray":
             return ray_cluster(factory, meta.workers or _MOST_RAY_WORKERS, rules.threads, meta.ray_address)
@@ -77,6 +78,14 @@ def generations(session: "Session", processes: int, on_ray: bool) -> Generations
 
     at_once = "workers" in stepping or (on_ray and spec.meta.executor == "ray")
     return Generations(session.aeb_space, session.agents, session.envs, rules, hire, at_once)
+
+
+def _stays_here(env: Any) -> bool:
+    """With attributes that outlive an episode, a score would depend on which worker had played before."""
+    if not isinstance(env, SteppedSettings):
+        return env.exclusive
+    asked = getattr(env, "stepping", None) == "workers"
+    return env.exclusive or not env.findings.portable or (env.findings.carries and not asked)
 
 
 def _task(env: Any, a: int, eval_max_t: int) -> Task:

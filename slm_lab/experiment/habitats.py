@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.env.base import ENV_KINDS, Env
 from slm_lab.env.habitat import SCORE, Habitat
-from slm_lab.experiment.resolve import EVAL_MAX_T
+from slm_lab.experiment.formats import upgrade_checkpoint
 from slm_lab.experiment.spec import Spec
+from slm_lab.rollout.allowance import EVAL_MAX_T
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import Key, SpecError
 from slm_lab.storage.checkpoints import Checkpoints
@@ -87,7 +88,7 @@ class Visit:
                 log.info("The population died out, so this shows its founders.")
                 session.begin()
             else:
-                session.go_back_to(self._state)
+                session.go_back_to(upgrade_checkpoint(self._state))
             for frame in range(VISIT_FRAMES + 1):
                 on_tick(habitat)
                 if frame % _TEXT_FRAMES == 0 or habitat.extinct:

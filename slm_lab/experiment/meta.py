@@ -6,7 +6,8 @@ from pydantic import Field, model_validator
 
 from slm_lab.experiment.search.settings import Objective, Pruner
 from slm_lab.spec.errors import SpecError, under
-from slm_lab.spec.settings import Count, Real, Settings, Whole, either
+from slm_lab.spec.settings import Count, Positive, Real, Settings, Whole, either
+from slm_lab.storage.archive import FORMAT
 
 
 class MetaSettings(Settings):
@@ -39,7 +40,11 @@ class MetaSettings(Settings):
     final_eval_episodes: Count | None = None
     """Episodes for each body in the evaluation at the end of the budget. By default, `eval_episodes`."""
     eval_max_t: Count | None = None
-    """Steps after which evaluation cuts an episode short. By default the environment's own limit, or 10,000."""
+    """Steps after which evaluation cuts an episode short. By default the environment's own limit. Without one,
+    it follows `eval_budget`, up to 10,000 or twice the longest training episode."""
+    eval_budget: Annotated[Positive | Literal["auto"] | None, either("a positive number, or null")] = "auto"
+    """The steps that an evaluation or the baseline may take, for each frame between two evaluations. By default 0.5,
+    or where `eval_episodes` is given, null: every episode is played."""
     stop_return: Real | None = None
     """Stop once the evaluation of every body that learns reaches this."""
     checkpoint_frequency: Count | None = None
@@ -62,6 +67,8 @@ class MetaSettings(Settings):
     trace: bool | None = None
     """Whether a built-in step that is not compiled repeats a trace of its operations, and so skips its Python code. By
     default it does, unless `compile` is false."""
+    format: Annotated[Count, Field(le=FORMAT)] = FORMAT
+    """The run format whose defaults apply to the keys that this spec leaves out."""
 
     @model_validator(mode="after")
     def _can_stop(self) -> Self:

@@ -12,13 +12,14 @@ from slm_lab.agent.start import pick_bodies
 from slm_lab.compute.threads import torch_settings
 from slm_lab.env.base import Purpose
 from slm_lab.env.habitat import Habitat
+from slm_lab.experiment.caveats import Caveats
 from slm_lab.experiment.habitats import Visit, has_habitat
 from slm_lab.experiment.record import versions
-from slm_lab.experiment.resolve import EVAL_MAX_T
-from slm_lab.experiment.resume import check_changes
+from slm_lab.experiment.resume import check_changes, inherit_env_keys
 from slm_lab.experiment.runner import saved_starts
-from slm_lab.experiment.session import Session
+from slm_lab.experiment.session import Session, with_settled_envs
 from slm_lab.experiment.spec import Spec, load_run_spec
+from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
 from slm_lab.rollout.evaluation import Evaluator, score_bodies
 from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
 from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
@@ -30,6 +31,7 @@ from slm_lab.storage.archive import FORMAT
 from slm_lab.storage.files import file_stem, write_atomically
 from slm_lab.storage.saved_run import SavedRun, session_path
 from slm_lab.workers.process import usable_cores
+from slm_lab.workers.warned import show_warnings_once
 
 log = logging.getLogger(__name__)
 
@@ -110,26 +112,33 @@ class Playback:
             return self._summary("enjoy", [entry | session.summarize() | shown])
 
     def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
-        spec, sessions = self._spec, []
+        show_warnings_once()
+        spec = inherit_env_keys(self._spec, load_run_spec(self._run.spec_file(self._entries[0]["trial"])))
+        sessions = []
         for entry in self._entries:
             policy = self._run.policy(entry, self._checkpoint)
             if len(policy["agents"]) != len(spec.agent):
                 raise SpecError(f"the run has {len(policy['agents'])} agents, and the spec {len(spec.agent)}")
             own_seed = derive_seed(entry["seed"] if seed is None else seed, "playback")
             bodies: list[dict[str, Any]] = []
+            caveats = Caveats()
             with torch_settings(entry["threads"]), spec.explaining():
+                spec = with_settled_envs(spec, dict(enumerate(policy["agents"])))
                 algorithms = [unpack_agent(saved, traces=spec.meta.trace is not False) for saved in policy["agents"]]
                 for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
                     processes = spec.meta.workers or usable_cores()
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
                     max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
-                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, max_t)
+                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t))
                     with closing(evaluator), under("env", e), _as_mistake():
                         bodies += score_bodies(e, play(evaluator, e, derive_seed(own_seed, "play", e)))
+                    if evaluator.shortfall and not render_mode:
+                        caveats.add("evaluation_cut_short", evaluator.shortfall)
             known = {tuple(body["aeb"]): body for body in entry["bodies"]}
             bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
             played = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
             played["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
+            played["caveats"] = caveats.texts
             sessions.append({key: own for key, own in entry.items() if key != "score"} | played)
         return self._summary(mode, sessions)
 

@@ -7,8 +7,11 @@ from collections.abc import Hashable, Sequence
 
 from slm_lab.agent.context import task_of
 from slm_lab.compute.hardware import has_cpp_compiler
+from slm_lab.env.settings import SteppedSettings
+from slm_lab.experiment.caveats import unrepeatable_text
 from slm_lab.experiment.evolving import evolver, idle_env_keys
 from slm_lab.experiment.spec import Spec
+from slm_lab.rollout.allowance import EVAL_MAX_T, fixed_limit
 from slm_lab.space.group import Group
 from slm_lab.spec.errors import under
 from slm_lab.workers.process import usable_cores
@@ -16,7 +19,7 @@ from slm_lab.workers.process import usable_cores
 log = logging.getLogger(__name__)
 
 LOG_POINTS, EVALUATIONS, MOST_EVALUATIONS = 100, 10, 20
-EVAL_MAX_T = 10_000
+EVAL_BUDGET = 0.5
 MOST_THREADS = 4
 # Measured with small nets: what running eagerly adds to a tick and to an update, and what a build costs, in seconds.
 EAGER_TICK, EAGER_UPDATE, BUILD = 60e-6, 600e-6, 20.0
@@ -44,7 +47,8 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         eval_frequency=None if generations else _eval_frequency(spec, max_frame),
         eval_generations=generations,
         eval_episodes=meta.eval_episodes,
-        eval_max_t=meta.eval_max_t or max(env.step_limit() or EVAL_MAX_T for env in spec.env),
+        eval_budget=(eval_budget := _eval_budget(spec)),
+        eval_max_t=meta.eval_max_t or _eval_max_t(spec, eval_budget),
         threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores()),
         compile=not evolving and _compiles(spec, groups),
         trace=meta.compile is not False if meta.trace is None else meta.trace,
@@ -73,9 +77,27 @@ def announce(spec: Spec) -> None:
     for name, value in spec.first_params.items():
         advice = f"Pick another with --var {name}=VALUE, or run them all with the search mode"
         log.warning("Of spec_params, only the first %s runs: %s. %s.", name, value, advice)
+    for env in spec.env:
+        if isinstance(env, SteppedSettings) and not env.findings.repeatable:
+            log.warning("%s", unrepeatable_text(env.name))
     for agent in spec.agent:
         if agent.frozen and agent.net and not agent.init_from:
             log.warning("%s is frozen, but has no init_from: it plays with untrained weights.", agent.name)
+
+
+def _eval_budget(spec: Spec) -> float | None:
+    """An agent that evolves, or learns offline, has no frames of play to set its evaluations against."""
+    if not isinstance(spec.meta.eval_budget, str):
+        return spec.meta.eval_budget
+    plays = not any(agent.evolves or agent.offline for agent in spec.agent)
+    stepped = any(isinstance(env, SteppedSettings) for env in spec.env)
+    return EVAL_BUDGET if plays and stepped and "eval_episodes" not in spec.meta.model_fields_set else None
+
+
+def _eval_max_t(spec: Spec, eval_budget: float | None) -> int | None:
+    """None where it has to follow the budget and the length of training's episodes."""
+    limits = [(fixed_limit(env) or 0) if eval_budget else (env.step_limit() or EVAL_MAX_T) for env in spec.env]
+    return max(limits) if all(limits) else None
 
 
 def _eval_frequency(spec: Spec, max_frame: int) -> int | None:

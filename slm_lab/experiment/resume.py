@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from slm_lab.agent.net.base import TRAINING_KEYS
+from slm_lab.env.settings import ReadingSettings
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec
 from slm_lab.spec.errors import Key, SpecError, show
+from slm_lab.spec.values import encode
 from slm_lab.storage.archive import split
 from slm_lab.storage.checkpoints import Checkpoints
 from slm_lab.storage.state import capture
@@ -20,7 +22,7 @@ from slm_lab.storage.table import read_rows
 
 log = logging.getLogger(__name__)
 
-_FREE_ENV_KEYS = ("max_frame", "max_generation", "timeout", "clock_speed")
+_FREE_ENV_KEYS = ("max_frame", "max_generation", "timeout", "clock_speed", "isolation")
 _FREE_MEMORY_KEYS = ("batch_size", "use_cer", "beta_spec", "epsilon")
 _FIXED_ALGORITHM_KEYS = (
     "name",
@@ -36,7 +38,8 @@ _FREE_SEARCH_KEYS = (
     *("max_trial", "leaders", "leader_sessions", "pruner"),
     *("workers", "executor", "ray_address", "checkpoint_frequency", "tensorboard"),
 )
-_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile", "trace")
+_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile", "trace", "format")
+_INHERITED_ENV_KEYS = ("mask_sources", "scale_bytes")
 
 
 def inherit(spec: Spec, earlier: Spec) -> Spec:
@@ -48,8 +51,21 @@ def inherit(spec: Spec, earlier: Spec) -> Spec:
         unset = [key for key in unset if key != "eval_frequency"]
     elif "eval_frequency" in unset:
         unset.append("eval_generations")
+    if not spec.meta.model_fields_set & {"eval_budget", "eval_episodes"}:
+        unset.append("eval_budget")
+    spec = inherit_env_keys(spec, earlier)
     meta = spec.meta.replace(**{key: getattr(earlier.meta, key) for key in unset})
     return spec.replace(meta=meta.replace(eval_episodes=meta.eval_episodes) if "eval_frequency" in unset else meta)
+
+
+def inherit_env_keys(spec: Spec, earlier: Spec) -> Spec:
+    """An environment that the run had is read as the run read it, unless the spec says otherwise."""
+    envs = list(spec.env)
+    for e, (env, before) in enumerate(zip(spec.env, earlier.env, strict=False)):
+        if (env.kind, env.name) == (before.kind, before.name) and isinstance(env, ReadingSettings):
+            unset = [key for key in _INHERITED_ENV_KEYS if key not in env.model_fields_set]
+            envs[e] = env.replace(**{key: getattr(before, key) for key in unset})
+    return spec.replace(env=envs)
 
 
 def with_critics(overrides: Mapping[str, Any], earlier: Spec) -> dict[str, Any]:
@@ -92,7 +108,7 @@ def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
 def check_search_changes(earlier: Spec, spec: Spec) -> None:
     """Trials must stay comparable, so only how many there are and where they run may change."""
     before, after = (
-        own.to_json(listed=True) | {"spec_params": own.written.get("spec_params")} for own in (earlier, spec)
+        own.to_json(listed=True) | {"spec_params": encode(own.written.get("spec_params"))} for own in (earlier, spec)
     )
     fixed = [
         own for own in _differences(before, after, ()) if own[0][:2] not in [("meta", key) for key in _FREE_SEARCH_KEYS]

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from slm_lab.experiment.baggage import Baggage
+from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.experiment.habitats import Visit
 from slm_lab.experiment.progress import Progress, progress_of
 from slm_lab.experiment.session import Session, Starts
 from slm_lab.experiment.spec import Spec
 from slm_lab.experiment.training import Training
+from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.baseline import random_returns
 from slm_lab.rollout.video import MAX_GIF_PICTURES, has_display, record
 from slm_lab.spec.errors import RunError, SpecError
@@ -40,7 +41,7 @@ class Job:
     processes: int = 1  # that may step its environments
     session: Session | None = None  # if it is built already, in this process
     files: Changes | None = None  # those of its folder, for a worker on another disk
-    baggage: Baggage | None = None
+    registrations: WorkerRegistrations | None = None
     in_search: bool = False
 
     @property
@@ -103,8 +104,8 @@ class Runner:
                         scratch.callback(shutil.rmtree, folder, ignore_errors=True)
                         apply_changes(folder, job.files)
                         (mirror := Mirror(folder)).look()
-                    if job.baggage:
-                        job.baggage.unpack()
+                    if job.registrations:
+                        job.registrations.install()
                     starts = saved_starts(folder) or job.starts
                     session = job.session or Session(job.spec, index=job.index, processes=job.processes, starts=starts)
                     stack.callback(session.close)
@@ -175,8 +176,11 @@ def _measure_baseline(session: Session) -> list[Any] | None:
     for evaluator in session.evaluators:
         evaluator.close()
     try:
-        purposes = [(env, session.evaluation_purpose(env.e)) for env in session.envs]
-        return [row for env, purpose in purposes for row in random_returns(env, purpose, session.meta.eval_max_t)]
+        return [
+            row
+            for env in session.envs
+            for row in random_returns(env, session.evaluation_purpose(env.e), session.allowance(env.e))
+        ]
     except Exception as error:  # the run itself is done, and sound
         log.warning("Random play could not be measured, so the report has no baseline: %s", error)
         return None
@@ -189,7 +193,7 @@ def _record_gif(session: Session, folder: Path, path: Path) -> None:
         log.info("There is no display, so the steps that would come next are in %s", path)
         return
     evaluator = session.evaluator(0, 1, "rgb_array")
-    evaluator.max_t = min(evaluator.max_t, MAX_GIF_PICTURES // 3)
+    evaluator.allowance = Allowance(min(evaluator.allowance.max_t, MAX_GIF_PICTURES // 3))
     try:
         if record(evaluator, session.seed, path):
             log.info("There is no display, so an episode is in %s", path)

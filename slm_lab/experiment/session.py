@@ -12,19 +12,22 @@ from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.threads import torch_settings
 from slm_lab.dataset.fill import check_fit, fill
-from slm_lab.env.base import ENV_KINDS, Env, Purpose
+from slm_lab.env.base import ENV_KINDS, Env, Purpose, Resumption
 from slm_lab.env.habitat import SCORE, Habitat
+from slm_lab.env.probe import settled
 from slm_lab.env.recorded.env import DatasetEnv, Standstill
 from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
+from slm_lab.experiment.caveats import Caveats
 from slm_lab.experiment.evolving import check_evolution, evolver, generations
 from slm_lab.experiment.habitats import for_habitat
 from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec, require_spec
 from slm_lab.experiment.stopwatch import Stopwatch
+from slm_lab.rollout.allowance import Allowance, allowance_for
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
-from slm_lab.rollout.saved_agent import start_from, weights_sha256
+from slm_lab.rollout.saved_agent import scaled_as_learned, start_from, weights_sha256
 from slm_lab.rollout.video import has_display
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.layout import AEB
@@ -34,6 +37,7 @@ from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError, SpecError, show, suggest, under
 from slm_lab.storage.state import restore
 from slm_lab.workers.process import usable_cores
+from slm_lab.workers.warned import show_warnings_once
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,9 +67,11 @@ class Session:
         starts: Starts | None = None,
     ) -> None:
         require_spec(spec)
+        show_warnings_once()
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
         self.has_run = self.ran_elsewhere = False
+        self.caveats = Caveats()
         self._resources = ExitStack()
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -76,6 +82,7 @@ class Session:
             self.seed = session_seed(spec, index)
             self._processes = processes or spec.meta.workers or usable_cores()
             with seeded_globals(derive_seed(self.seed, "build")):
+                spec = with_settled_envs(spec, _saved_agents(spec, starts))
                 self._build_envs(spec)
             self.habitat = next((env for env in self.envs if isinstance(env, Habitat)), None)
             self.spec = resolve(spec, self.aeb_space.groups)
@@ -119,12 +126,12 @@ class Session:
                 fill(cast(Any, algorithm), recordings)
         self.loop.reset(self.seed)
 
-    def go_back_to(self, state: dict[str, Any]) -> list[Env]:
-        """In place of `begin`, take a checkpoint's state. Returns the environments whose open episodes are lost."""
+    def go_back_to(self, state: dict[str, Any]) -> list[Resumption]:
+        """In place of `begin`, take a checkpoint's state. Returns how each environment has come back."""
         with self.aeb_space.adding_as_in(state["session"]["aeb_space"]):
-            lost = [env for env, own in zip(self.envs, state["envs"], strict=True) if not env.set_state(own)]
+            outcomes = [env.set_state(saved) for env, saved in zip(self.envs, state["envs"], strict=True)]
         restore(self, state["session"])
-        return lost
+        return outcomes
 
     def close(self) -> None:
         """Close the environments. `run` does so itself."""
@@ -163,13 +170,26 @@ class Session:
             "threads": self.meta.threads,
             "weights_sha256": weights_sha256([algorithm.weights() for algorithm in self.algorithms]),
             **figures,
+            "caveats": dict(self.caveats.texts),
             "bodies": bodies,
         }
 
     def evaluator(self, e: int, episodes: int, render_mode: str | None = None) -> Evaluator:
         env, purpose = self.envs[e], replace(self.evaluation_purpose(e), render_mode=render_mode)
-        evaluator = Evaluator(self.algorithms, env.settings, e, env.seating, purpose, episodes, self.meta.eval_max_t)
+        evaluator = Evaluator(self.algorithms, env.settings, e, env.seating, purpose, episodes, self.allowance(e))
         return self._resources.enter_context(closing(evaluator))
+
+    def allowance(self, e: int, last: bool = False) -> Allowance:
+        """What an evaluation of one environment may play now. The `last` is that at the end of the run."""
+        env, meta = self.envs[e], self.meta
+        if meta.eval_budget is None:
+            return Allowance(meta.eval_max_t)
+        longest = max(log.longest_episode() for log in self.aeb_space.logs if log.group.e == e)
+        if ENV_KINDS.find(env.settings.kind).has_seats:  # where they take turns, a game has all seats' steps
+            longest *= sum(len(group.slots) for group in env.groups)
+        share = meta.eval_budget * (meta.eval_frequency or env.clock.max_frame)
+        allowance = allowance_for(env.settings, share, meta.eval_max_t, longest, last)
+        return Allowance(allowance.max_t) if last and meta.final_eval_episodes else allowance
 
     def evaluation_purpose(self, e: int) -> Purpose:
         return Purpose(1, derive_seed(self.seed, "build", "eval", e), True, self._processes, trainer=self.envs[e])
@@ -236,6 +256,26 @@ class Session:
 
 def with_seed(spec: Spec) -> Spec:
     return spec if spec.meta.seed is not None else spec.replace(meta=spec.meta.replace(seed=secrets.randbelow(2**31)))
+
+
+def with_settled_envs(spec: Spec, saved_agents: dict[int, dict[str, Any]]) -> Spec:
+    """The spec after trying its environments. Where saved agents play, bytes are scaled as those learned them."""
+    envs = []
+    for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
+        with under("env", e):
+            playing = [saved for a, saved in saved_agents.items() if a in seating.counts]
+            envs.append(settled(scaled_as_learned(settings, playing)))
+    return spec.replace(env=envs)
+
+
+def _saved_agents(spec: Spec, starts: Starts | None) -> dict[int, dict[str, Any]]:
+    """What each agent with an `init_from` starts from."""
+    found = {}
+    for a, agent in enumerate(spec.agent):
+        with under("agent", a, "init_from"):
+            if saved := agent.init_from and (agent.init_from.saved_agent(a) if starts is None else starts.get(str(a))):
+                found[a] = saved
+    return found
 
 
 def session_seed(spec: Spec, index: int) -> int:

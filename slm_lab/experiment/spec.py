@@ -1,7 +1,5 @@
 """The assembled spec."""
 
-import json
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -13,17 +11,17 @@ from slm_lab.agent.settings import AgentSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
+from slm_lab.experiment.formats import upgrade_spec
 from slm_lab.experiment.meta import MetaSettings
 from slm_lab.experiment.vocabulary import Translation
 from slm_lab.space.layout import BodySettings
 from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import Key, SpecError, from_source, show, under
 from slm_lab.spec.files import pick_spec, read_spec_file
-from slm_lab.spec.overrides import apply_overrides, fill_first_params, fill_variables
+from slm_lab.spec.overrides import apply_overrides, fill_first_params, fill_variables, quote_text, unquote_text
 from slm_lab.spec.settings import AS_LIST, Settings
 from slm_lab.spec.syntax import check_depth
-
-log = logging.getLogger(__name__)
+from slm_lab.spec.values import decode
 
 
 def _parse_env(block: Any) -> Any:
@@ -35,18 +33,6 @@ def _parse_env(block: Any) -> Any:
 def _has_whole_net(agent: dict[str, Any]) -> bool:
     net = agent.get("net", {})
     return "algorithm" in agent and (not isinstance(net, Mapping) or {"type", "precision"} <= net.keys())
-
-
-def _as_json(value: Any) -> Any:
-    """From Python, a constructor's arguments can be any object."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    log.warning("JSON cannot hold %r, so the recorded spec has only that text in its place.", value)
-    return repr(value)
-
-
-def plain(blocks: Any) -> Any:
-    return json.loads(json.dumps(blocks, default=_as_json))
 
 
 class Spec(Settings):
@@ -102,7 +88,8 @@ class Spec(Settings):
     def _translated(cls, blocks: Any, validate: Any) -> Self:
         if not isinstance(blocks, Mapping):
             return validate(blocks)
-        translation = Translation(dict(blocks))
+        translation = Translation(decode(unquote_text(dict(blocks))))
+        upgrade_spec(translation.blocks.get("meta"), [env for _, env in translation.entries("env")])
         for a, agent in translation.entries("agent"):
             # A recorded spec has the whole net, and so opens when the other run is gone.
             if agent.get("init_from") is not None and not _has_whole_net(agent):
@@ -127,7 +114,7 @@ class Spec(Settings):
     def to_json(self, listed: bool = False) -> dict[str, Any]:
         """The spec as a file would hold it. Unless `listed`, a lone agent or environment is an object."""
         unused = {key for key in ("search", "extract") if not self.changed(key)}
-        blocks = plain(self.model_dump(exclude=unused))
+        blocks = quote_text(self.to_plain(exclude=unused))
         return blocks | {key: blocks[key][0] for key in ("agent", "env") if len(blocks[key]) == 1 and not listed}
 
     def explaining(self) -> AbstractContextManager[None]:
@@ -169,7 +156,7 @@ def load_spec(
     """Read and validate one spec of a file. `overrides` and `variables` are the command line's --set and --var."""
     with from_source(str(file)):
         blocks = pick_spec(read_spec_file(file), name)
-    return make_spec(blocks, name, f"{file}, spec {name}", overrides, variables)
+    return make_spec(blocks, name, f"{file}, spec {name}", overrides, variables or {})
 
 
 def load_run_spec(file: Path, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> Spec:
@@ -178,6 +165,8 @@ def load_run_spec(file: Path, overrides: Mapping[str, Any] | Iterable[tuple[str,
         specs = read_spec_file(file, recorded=True)
         name = next(iter(specs), "")
         blocks = pick_spec(specs, name)
+    if isinstance(meta := blocks.setdefault("meta", {}), dict):
+        meta.setdefault("format", 1)  # which did not have this key
     return make_spec(blocks, name, f"{file}, spec {name}", overrides)
 
 
@@ -188,11 +177,14 @@ def make_spec(
     overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
     variables: Mapping[str, Any] | None = None,
 ) -> Spec:
-    """Validate a spec's blocks. `name` names its runs, and `source` tells messages where the blocks come from."""
+    """Validate a spec's blocks. `name` names its runs, and `source` tells messages where the blocks come from.
+
+    Without `variables`, a `${NAME}` among an environment's arguments is text like any other.
+    """
     with from_source(source):
         blocks = apply_overrides(blocks, overrides.items() if isinstance(overrides, Mapping) else overrides)
         check_depth(blocks)
-        written = fill_variables(blocks, variables or {})
+        written = fill_variables(blocks, variables or {}, strict=variables is not None)
         blocks, chosen = fill_first_params(written)
     with _explaining(source, blocks):
         spec = Spec.parse(blocks)

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from slm_lab.experiment.formats import upgrade_checkpoint
 from slm_lab.experiment.journal import Journal
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.signals import deferred_interrupts
 from slm_lab.rollout.evaluation import score_bodies
 from slm_lab.rollout.saved_agent import pack_agent
+from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import GlobalGenerators, derive_seed, seeded_globals
 from slm_lab.spec.errors import RunError
 from slm_lab.storage.archive import DamagedError, archive_bytes, read_archive, write_archive
@@ -37,7 +39,7 @@ class Training:
     that goes on from it writes those itself, just as one with a larger budget would have.
     """
 
-    saved = ("handled", "evaluated_at", "scores", "scored_at", "journal", "globals")
+    saved = ("handled", "evaluated_at", "scores", "scored_at", "journal", "globals", "caveats", "evaluators")
 
     def __init__(self, session: Session, folder: Path, fall_back: bool = False) -> None:
         """With `fall_back`, a damaged checkpoint gives way to the one before it."""
@@ -46,7 +48,7 @@ class Training:
         self.journal = Journal(
             folder, session.aeb_space, session.algorithms, session.watch, session.meta.tensorboard, session.habitat
         )
-        self.globals = GlobalGenerators()
+        self.globals, self.caveats, self.evaluators = GlobalGenerators(), session.caveats, session.evaluators
         meta, envs = session.meta, len(session.envs)
         periods = (
             meta.log_frequency,
@@ -113,21 +115,22 @@ class Training:
             self.journal.start()
             if session.starts:
                 write_archive(self.folder / "checkpoint" / "start.safetensors", session.starts)
+            for env in session.envs:
+                self.caveats.note_unrepeatable(env)
             session.begin()
             self._save()
             return
-        lost = session.go_back_to(state)
+        outcomes = session.go_back_to(upgrade_checkpoint(state))
         restore(self, state["training"])
         self._saved_tick = session.loop.ticks
         write_archive(self.folder / "checkpoint" / "last.safetensors", self._policy())  # it may not have been written
         log.info("Session %d resumes at frame %s.", session.index, f"{self._frame():,}")
-        for env in lost:
-            log.warning(
-                "%s cannot be brought back to where it was, so its open episodes end as truncated. "
-                "From here on, this run differs from one that was never stopped.",
-                env.settings.name,
-            )
-            self._restart(env)
+        for settings, agent in zip(session.spec.agent, state["session"]["agents"], strict=True):
+            self.caveats.note_unsaved(settings.algorithm.name.rpartition(":")[2], agent)
+        for env, outcome in zip(session.envs, outcomes, strict=True):
+            self.caveats.note_resumption(env, outcome)
+            if not outcome.episodes_go_on:
+                self._restart(env)
 
     def _train(self) -> Iterator[None]:
         session = self.session
@@ -159,9 +162,11 @@ class Training:
         self._save()
         self.journal.write_train(range(len(clocks)))
         unscored = [e for e, tick in enumerate(self.evaluated_at) if tick != session.loop.ticks]
-        self._evaluate(
-            {e: min(clocks[e].frame, clocks[e].max_frame) for e in unscored}, session.meta.final_eval_episodes
-        )
+        self._evaluate({e: min(clocks[e].frame, clocks[e].max_frame) for e in unscored}, last=True)
+        with session.watch.aside():
+            for env, evaluator in zip(session.envs, session.evaluators, strict=True):
+                evaluator.close()
+                self.caveats.note_levels(env, evaluator)
         self.journal.write_habitat(closing=True)
         self.journal.warn_of_unseen_keys()
         if habitat and habitat.extinct:
@@ -200,7 +205,7 @@ class Training:
         period = self.session.meta.eval_frequency or 1
         self._evaluate({e: clocks[e].frame // period * period for e in self._due("eval") if e in running})
 
-    def _evaluate(self, frames: dict[int, int], episodes: int | None = None) -> None:
+    def _evaluate(self, frames: dict[int, int], last: bool = False) -> None:
         """Evaluate these environments, and keep the policy if it is the best so far.
 
         To judge that, any other whose agents have learned since its last score is played too, but not recorded.
@@ -215,13 +220,14 @@ class Training:
         updates = [sum(session.algorithms[a].updates for a in env.seating.counts) for env in session.envs]
         stale = {e: session.clocks[e].frame for e, count in enumerate(updates) if count != self.scored_at[e]}
         with session.watch.aside():
-            self._evaluating = True
-            results = {
-                e: session.evaluators[e].run(derive_seed(session.seed, "eval", e, frame), episodes)
-                for e, frame in sorted((stale | frames).items())
-            }
+            # One that takes a turn on training's own copy changes that, so a stop has to wait for it.
+            self._evaluating = all(env.lend() is None for env in session.envs)
+            results = {e: self._play(e, frame, last) for e, frame in sorted((stale | frames).items())}
             self._evaluating = False
             for e, played in results.items():
+                session.evaluators[e].note_carried()
+                if shortfall := session.evaluators[e].shortfall:
+                    self.caveats.add("evaluation_cut_short", shortfall)
                 bodies = [body for body in score_bodies(e, played) if body["aeb"][0] in session.contestants]
                 self.scores[e], self.scored_at[e] = [body["eval_return"] for body in bodies], updates[e]
                 if not session.evaluators[e].lasting:
@@ -232,6 +238,13 @@ class Training:
                 self.journal.write_eval(e, frame, results[e])
             self._note_evaluation(frames)
             self._keep_if_best()
+
+    def _play(self, e: int, frame: int, last: bool) -> Columns:
+        session, evaluator = self.session, self.session.evaluators[e]
+        evaluator.allowance = session.allowance(e, last)
+        return evaluator.run(
+            derive_seed(session.seed, "eval", e, frame), session.meta.final_eval_episodes if last else None
+        )
 
     def _note_evaluation(self, frames: dict[int, int]) -> None:
         ticks = self.session.loop.ticks

@@ -33,9 +33,9 @@ _NULL_FOR_DEFAULT = ("loss_spec", "lr_scheduler_spec", "optim_spec", "polyak_coe
 
 def _copied(value: Any) -> Any:
     """Unlike a deep copy, this separates a block that stands in two places."""
-    if isinstance(value, dict):
+    if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
+    return [_copied(item) for item in value] if type(value) is list else value
 
 
 def _drop_nulls(block: dict[str, Any], *keys: str) -> None:

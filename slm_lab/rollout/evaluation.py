@@ -1,6 +1,5 @@
 """Real evaluation: greedy, on environments and random streams of its own."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,8 @@ import numpy as np
 from slm_lab.agent.agent import Agent
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.env.base import ENV_KINDS, Env, EnvSettings, Purpose
+from slm_lab.env.settings import SteppedSettings
+from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.loop import Loop
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
@@ -21,14 +22,15 @@ from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError
 from slm_lab.workers.watchdog import Watchdog
 
-log = logging.getLogger(__name__)
-
 
 class Evaluator:
     """Plays `episodes` for each body of one environment.
 
     It plays in rounds, in which every copy starts one episode, so that short episodes count no more than long ones.
+    `shortfall` says how the allowance has cut its latest run short, if it has.
     """
+
+    saved = ("carried",)
 
     def __init__(
         self,
@@ -38,34 +40,46 @@ class Evaluator:
         seating: Seating,
         purpose: Purpose,
         episodes: int,
-        max_t: int,
+        allowance: Allowance,
     ) -> None:
         """The number of copies in `purpose` is chosen here."""
         self._algorithms, self._place = algorithms, (settings, e, seating)
-        self.episodes, self.max_t = episodes, max_t
+        self.episodes, self.allowance = episodes, allowance
         self._kind = ENV_KINDS.find(settings.kind)
         self.lasting = self._kind.lasting
         bodies = 1 if self._kind.has_seats else sum(seating.bodies().values())
-        at_once = 1 if purpose.render_mode else max(self._kind.most_evaluation_copies // bodies, 1)
+        alone = purpose.render_mode or (isinstance(settings, SteppedSettings) and settings.is_isolated)
+        at_once = 1 if alone else max(int(min(self._kind.most_evaluation_copies, allowance.side_by_side) // bodies), 1)
         copies = math.ceil(episodes / math.ceil(episodes / at_once))
         self._purpose = replace(purpose, copies=copies, evaluation=True)
         self.loop: Loop | None = None
-        self._told_of_cap = purpose.render_mode is not None  # a recording is cut short on purpose
+        self.carried: list[Any] = []  # the attributes that its copies had after their latest episodes
+        self.shortfall, self._has_cut = "", False
 
     def run(self, seed: int, count: int | None = None, on_tick: Callable[[Env], None] | None = None) -> Columns:
         """The episodes, each with the `a` and `b` of the body that played it."""
-        count, copies, blocks = count or self.episodes, self._purpose.copies, []
+        count, blocks, steps, self._has_cut = count or self.episodes, [], 0, False
         try:
             loop = self._open()
+            env = loop.envs[0]
+            copies = env.purpose.copies
             for first in range(0, count, copies):
                 for group, episodes in self._play(loop, derive_seed(seed, first // copies), on_tick):
                     body, copy = np.divmod(episodes["row"], group.copies)
                     episodes |= {"a": np.full(len(body), group.a), "b": np.array(group.slots)[body]}
                     blocks.append({name: column[first + copy < count] for name, column in episodes.items()})
+                steps += env.clock.frame
+                if steps >= self.allowance.steps or (self._has_cut and steps >= self.allowance.steps_if_cut):
+                    break
         except RunError as error:
             error.args = (f"in an evaluation, {error}",)
             raise
+        self.shortfall = self._explain(env.settings.name, min(first + copies, count), count)
         return join(blocks)
+
+    def note_carried(self) -> None:
+        if self.loop:
+            self.carried = self.loop.envs[0].carried()
 
     def close(self) -> None:
         for env in self.loop.envs if self.loop else ():
@@ -76,7 +90,17 @@ class Evaluator:
         if not self.loop:
             with seeded_globals(self._purpose.seed):
                 self.loop = self._build()
+                if self.carried:
+                    self.loop.envs[0].take_carried(self.carried)
         return self.loop
+
+    def _explain(self, name: str, played: int, wanted: int) -> str:
+        cut = f"Evaluation cut episodes of {name} short at {self.allowance.max_t:,} steps. meta.eval_max_t sets that."
+        fewer = (
+            f"Evaluation of {name} was cut short after {played} of {wanted} episodes, to stay within meta.eval_budget. "
+            "Set meta.eval_episodes to play them all."
+        )
+        return " ".join([cut] * self._has_cut + [fewer] * (played < wanted))
 
     def _build(self) -> Loop:
         env = self._kind(*self._place, self._purpose)
@@ -95,7 +119,7 @@ class Evaluator:
             loop.reset(seed)
             for group in env.groups:
                 group.assembler.take_episodes()  # what was left of the last round
-            for _ in range(self.max_t):
+            for _ in range(self.allowance.max_t):
                 if on_tick:
                     on_tick(env)
                 loop.tick()
@@ -115,9 +139,7 @@ class Evaluator:
         return playing if env.whole_games else playing & ~finished
 
     def _episodes(self, env: Env, group: Group, playing: np.ndarray) -> Columns:
-        if playing.any() and not self._told_of_cap:
-            self._told_of_cap = True
-            log.warning("Evaluation cut episodes of %s short at meta.eval_max_t, %d steps.", group.env_name, self.max_t)
+        self._has_cut |= bool(playing.any())
         group.rows.final_info[playing] = group.rows.info[playing]
         group.assembler.end_episodes(np.flatnonzero(playing), group.clock.frame)
         episodes = group.assembler.take_episodes()

@@ -79,7 +79,7 @@ class _Graph(nn.Module):
                 taken = taken if leaf.dtype.kind == "f" else taken.round().long()
             else:
                 taken, indices = indices[:, :size], indices[:, size:]
-            decoded.append(taken.reshape(-1, *leaf.shape))
+            decoded.append(taken.reshape(action.shape[0], *leaf.shape))
         return decoded
 
 
@@ -93,9 +93,9 @@ def _example(part: Part) -> Tensor:
 
 
 def _features(part: Part, value: Tensor) -> Tensor:
-    flat = value.reshape(-1, int(np.prod(part.space.shape)))
+    flat = value.reshape(value.shape[0], int(np.prod(part.space.shape)))
     if not part.one_hot:
-        return flat.float() * (1 / part.highest) if part.highest else flat
+        return flat.float() * (1 / part.divisor) if part.highest else flat
     counts, starts = choices(part.space)
     entry = np.repeat(np.arange(len(counts)), counts)
     meaning = np.concatenate([start + np.arange(count) for count, start in zip(counts, starts, strict=True)])

@@ -1,5 +1,6 @@
 """The population evaluator: it cuts each generation into chunks, and has them played here or on an executor."""
 
+import logging
 import sys
 import time
 from collections import Counter, deque
@@ -17,8 +18,11 @@ from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.rows import join
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError
+from slm_lab.storage.state import restore
 from slm_lab.workers.executor import Executor
 from slm_lab.workers.process import WorkerLostError
+
+log = logging.getLogger(__name__)
 
 # Workers take seconds to start, and a millisecond to be sent a chunk. They come once chunks that are worth sending
 # have taken this long here.
@@ -49,7 +53,7 @@ class Generations(Loop):
         assert isinstance(algorithm, Evolution)
         self._algorithm, self._rules, self._hire, self._at_once = algorithm, rules, hire, at_once
         self._budget = min(env.settings.max_generation or sys.maxsize for env in envs)
-        self._scorer = Scorer(rules)
+        self._scorer = Scorer(rules, lenders=envs)
         self._executor: Executor | None = None
         self._seconds_to_hire = _HIRING_SECONDS
         self._idle: list[int] = []  # the slots that have started, and have no chunk
@@ -57,6 +61,15 @@ class Generations(Loop):
         self._waiting: deque[Span] = deque()
         self._outcomes: dict[Span, Outcome] = {}
         self._losses = Counter[Span]()
+        self._told_of_cut = False
+
+    def get_state(self) -> dict[str, Any]:
+        return {"ticks": self.ticks, "carried": self._scorer.pitches}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.ticks = state["ticks"]
+        for pitch, saved in zip(self._scorer.pitches, state["carried"], strict=False):
+            restore(pitch, saved)
 
     def reset(self, seed: int) -> None:
         super().reset(seed)
@@ -151,6 +164,10 @@ class Generations(Loop):
         for env, outcomes in zip(self.envs, tasks, strict=True):
             env.clock.frame += sum(outcome.frames for outcome in outcomes)
             self._log(env, join([outcome.episodes for outcome in outcomes]))
+            self._scorer.pitches[env.e].note_carried()
+            if not self._told_of_cut and any(outcome.was_cut for outcome in outcomes):
+                self._told_of_cut, max_t = True, self._rules.tasks[env.e].max_t
+                log.warning("Scoring cut episodes of %s short at meta.eval_max_t, %d steps.", env.settings.name, max_t)
         returns = np.stack([np.concatenate([own.returns for own in task]).reshape(shape) for task in tasks], axis=1)
         found = [join([own.findings for own in task]) for task in tasks]
         findings = {

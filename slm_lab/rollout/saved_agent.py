@@ -1,7 +1,6 @@
 """An agent as a policy file holds it: its settings, spaces and weights. It comes back without an environment."""
 
 import hashlib
-import json
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +12,17 @@ from slm_lab.agent.composite.base import by_label
 from slm_lab.agent.context import Context
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.compute.compiler import Compiler
+from slm_lab.env.base import EnvSettings
+from slm_lab.env.settings import ReadingSettings
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
-from slm_lab.space.observations import StateCodec
+from slm_lab.space.observations import ByteScaling, StateCodec
 from slm_lab.space.portable import pack_space, unpack_space
 from slm_lab.space.rows import Columns, Extras, Rows
 from slm_lab.space.seeds import seeded_globals
 from slm_lab.spec.errors import SpecError
+from slm_lab.spec.values import decode
 
 
 class _Scaling(NamedTuple):
@@ -42,6 +44,7 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
             "env": group.env_name,
             "observations": pack_space(group.states.space),
             "mask_in_observation": group.states.has_mask,
+            "byte_scaling": group.states.scaling,
             "masked": "mask" in group.rows.percept,
             "frames": group.states.frames,
             "normalize_obs": context.envs[group.e].normalize_obs,
@@ -50,22 +53,49 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
         }
         for group in context.groups
     ]
-    settings = json.loads(
-        json.dumps(context.written.model_dump(exclude={"init_from", "seats", "frozen"}), default=repr)
-    )
+    settings = context.written.to_plain(exclude={"init_from", "seats", "frozen"})
     first = context.groups[0]
     about = {"a": first.a, "settings": settings, "explore_var": algorithm.learner_of(first)[1].explore_var}
     return about | {"groups": groups, "weights": algorithm.weights()}
 
 
+def byte_scaling_of(packed: dict[str, Any]) -> ByteScaling:
+    """Which bytes a saved group's nets saw scaled. In format 1 they all were."""
+    return packed.get("byte_scaling", "all")
+
+
+def scaled_as_learned(settings: EnvSettings, saved_agents: Sequence[dict[str, Any]]) -> EnvSettings:
+    """An environment's settings, with the scaling of bytes that these agents learned with, if that matters to them."""
+    if not isinstance(settings, ReadingSettings):
+        return settings
+    groups = [packed for saved in saved_agents for packed in saved["groups"]]
+    groups = [packed for packed in groups if packed["env"] == settings.name] or groups
+    codecs = [stand_in(0, packed, [0]).states for packed in groups]
+    with_bytes = [codec for codec in codecs if codec.floats < codec.frame_width]
+    if not with_bytes:
+        return settings
+    scaling = with_bytes[0].scaling if settings.scale_bytes == "auto" else settings.scale_bytes
+    for codec in with_bytes:
+        divisors = [
+            [part.divisor for part in own.parts] for own in (codec, StateCodec(codec.space, codec.has_mask, scaling))
+        ]
+        if divisors[0] != divisors[1]:
+            raise SpecError(
+                f'is "{scaling}", but a saved policy that plays here learned with "{codec.scaling}"', "scale_bytes"
+            )
+    return settings.replace(scale_bytes=scaling)
+
+
 def stand_in(a: int, packed: dict[str, Any], slots: list[int] | None = None) -> Group:
     """A group like a saved one, with one row for each of its bodies or of these `slots`."""
-    states = StateCodec(unpack_space(packed["observations"]), packed["mask_in_observation"])
+    states = StateCodec(unpack_space(packed["observations"]), packed["mask_in_observation"], byte_scaling_of(packed))
     actions, slots = ActionCodec(unpack_space(packed["actions"])), slots or packed["slots"]
     extras: Extras = {"mask": ((sum(actions.branches),), bool)} if packed["masked"] else {}
     rows = Rows.allocate(len(slots), states, actions, extras)
     group = Group(a, packed["e"], slots, rows, states, actions, packed["env"], Clock(1), frames=packed["frames"])
-    group.global_states = packed["global_state"] and StateCodec(unpack_space(packed["global_state"]))
+    group.global_states = packed["global_state"] and StateCodec(
+        unpack_space(packed["global_state"]), scaling=states.scaling
+    )
     return group
 
 
@@ -73,7 +103,7 @@ def unpack_agent(
     saved: dict[str, Any], only: Group | None = None, float32: bool = False, traces: bool = True
 ) -> Algorithm:
     """The agent's algorithm. Where bodies have their own weights, `only` is a stand-in for those that are needed."""
-    block, changes = saved["settings"], {"gpu": False} | ({"precision": "float32"} if float32 else {})
+    block, changes = decode(saved["settings"]), {"gpu": False} | ({"precision": "float32"} if float32 else {})
     block = block | {role: block[role] | changes for role in ("net", "critic_net") if block[role]}
     agent = AgentSettings.parse(block)
     groups = [only] if only and not agent.share_weights else [stand_in(saved["a"], own) for own in saved["groups"]]

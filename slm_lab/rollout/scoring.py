@@ -10,7 +10,8 @@ from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.context import Context
 from slm_lab.agent.evolution.base import Controller, Genomes
 from slm_lab.compute.threads import torch_settings
-from slm_lab.env.base import EnvSettings, Purpose
+from slm_lab.env.base import Env, EnvSettings, Purpose
+from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
 from slm_lab.rollout.saved_agent import unpack_agent
@@ -59,6 +60,7 @@ class Outcome(NamedTuple):
     findings: Columns
     episodes: Columns  # for the logs, each with the `b` of the session's body that it counts for
     frames: int
+    was_cut: bool  # whether an episode reached the limit of steps
 
 
 class Cohort(Algorithm):
@@ -103,11 +105,13 @@ class Cohort(Algorithm):
 class _Pitch(Evaluator):
     """An evaluation in which each body plays from a seed of its own, and no transitions are kept."""
 
-    def __init__(self, rules: Rules, e: int, algorithms: dict[int, Algorithm]) -> None:
+    def __init__(self, rules: Rules, e: int, algorithms: dict[int, Algorithm], trainer: Env | None) -> None:
         task, self._a = rules.tasks[e], rules.a
         self._cohort = Cohort(rules)
-        purpose = Purpose(1, derive_seed(rules.seed, "build", e), scoring=True)
-        super().__init__(algorithms | {rules.a: self._cohort}, task.settings, e, task.seating, purpose, 1, task.max_t)
+        purpose = Purpose(1, derive_seed(rules.seed, "build", e), trainer=trainer, scoring=True)
+        super().__init__(
+            algorithms | {rules.a: self._cohort}, task.settings, e, task.seating, purpose, 1, Allowance(task.max_t)
+        )
 
     def first_states(self, seed: int) -> list[np.ndarray]:
         loop = self._dealt([seed])
@@ -126,7 +130,7 @@ class _Pitch(Evaluator):
             returns = returns.sum(keepdims=True) / max(len(returns), 1)
         first = next(iter(self._cohort.controllers.values()))
         findings = {name: column[: len(returns)] for name, column in first.findings().items()}
-        outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame)
+        outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame, self._has_cut)
         if not self.lasting:
             self.close()
         return outcome
@@ -145,14 +149,20 @@ class _Pitch(Evaluator):
 
 
 class Scorer:
-    """Keeps its environments from one chunk to the next. `prepare` readies a process that is not the session's."""
+    """Keeps its environments from one chunk to the next. `prepare` readies a process that is not the session's.
 
-    def __init__(self, rules: Rules, prepare: Callable[[], None] | None = None) -> None:
+    In the session's own process, it borrows from `lenders` any copy that is the only one.
+    """
+
+    def __init__(self, rules: Rules, prepare: Callable[[], None] | None = None, lenders: Sequence[Env] = ()) -> None:
         if prepare:
             prepare()
         self._threads = rules.threads
         others = {a: unpack_agent(packed) for a, packed in rules.others.items()}
-        self.pitches = [_Pitch(rules, e, others) for e in range(len(rules.tasks))]
+        self.pitches = [
+            _Pitch(rules, e, others, lenders[e] if lenders and lenders[e].lend() is not None else None)
+            for e in range(len(rules.tasks))
+        ]
 
     def greet(self) -> None:
         """The answer shows that a worker has started."""

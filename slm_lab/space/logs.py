@@ -42,7 +42,7 @@ def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarra
 class GroupLog:
     """A block of rows, one per body, for each log point and each evaluation."""
 
-    saved = ("epi", "recent", "unreported")  # the blocks come back from the tables on disk
+    saved = ("epi", "recent", "unreported", "longest")  # the blocks come back from the tables on disk
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -50,6 +50,7 @@ class GroupLog:
         self.eval: list[Columns] = []
         bodies = len(group.slots)
         self.epi = np.zeros(bodies, np.int64)
+        self.longest = 0  # the length of the longest episode that has been taken
         self.recent = np.full((bodies, MOVING_AVERAGE_EPISODES), np.nan)  # a ring of each body's latest returns
         self._averaged = ("total_reward", "length", *group.info_keys)
         self.unreported = np.zeros((2, len(self._averaged), bodies))  # sums and counts since the last log point
@@ -61,6 +62,7 @@ class GroupLog:
         if episodes is None:
             return None
         body = episodes["row"] // self.group.copies
+        self.longest = max(self.longest, int(episodes["length"].max(initial=0)))
         rows = self._episode_rows(episodes, body) | ({"life": episodes["life"]} if self.group.has_lives else {})
         for index, name in enumerate(self._averaged):
             given = ~np.isnan(rows[name])
@@ -72,6 +74,10 @@ class GroupLog:
         self.recent[body[order], places] = rows["total_reward"][order]
         self.epi += np.bincount(body, minlength=len(self.epi))
         return rows
+
+    def longest_episode(self) -> int:
+        """Among all that have ended, taken or not."""
+        return int(max([self.longest, *(block["length"].max(initial=0) for block in self.group.assembler.episodes)]))
 
     def add_train(self, values: Mapping[str, Any]) -> Columns:
         """Add a log point, with means over the episodes that `take_episodes` has seen since the last."""

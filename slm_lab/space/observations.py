@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +12,7 @@ from slm_lab.space.leaves import Path, choices, leaves, pick
 from slm_lab.spec.errors import RunError, SpecError
 
 MASK = "action_mask"
+ByteScaling = Literal["images", "all", "none"]  # which uint8 Boxes nets see divided by their upper bound
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Part:
     space: Any
     start: int
     stop: int
+    divisor: int = 1  # nets see its values divided by this
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,8 +40,8 @@ class Part:
 
     @property
     def highest(self) -> int:
-        """For bytes, the value that nets see as 1. For any other part, 0."""
-        return max(int(self.space.high.max()), 1) if _is_bytes(self.space) else 0
+        """For bytes, their upper bound. For any other part, 0."""
+        return _highest(self.space)
 
     @property
     def name(self) -> str:
@@ -48,6 +50,15 @@ class Part:
 
 def _is_bytes(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and space.dtype == np.uint8
+
+
+def _highest(space: Any) -> int:
+    return max(int(space.high.max()), 1) if _is_bytes(space) else 0
+
+
+def _divisor(space: Any, scaling: ByteScaling) -> int:
+    scaled = scaling == "all" or (scaling == "images" and len(space.shape) > 1)
+    return _highest(space) if scaled and _is_bytes(space) else 1
 
 
 def _is_one_hot(space: spaces.Space) -> bool:
@@ -63,18 +74,19 @@ class StateCodec:
 
     A net sees `width` features: `frames` states of `frame_width` each, then any that an algorithm has `appended`.
     States are `replayed` if it learns from them out of order. A Dict that `has_mask` holds an action mask, which is no
-    part of the state.
+    part of the state unless the Dict holds nothing else.
     """
 
-    def __init__(self, space: spaces.Space, has_mask: bool = False) -> None:
-        self.space, self.has_mask = space, has_mask
+    def __init__(self, space: spaces.Space, has_mask: bool = False, scaling: ByteScaling = "images") -> None:
+        self.space, self.has_mask, self.scaling = space, has_mask, scaling
         self.frames, self.appended, self.replayed = 1, 0, False
         self.parts: list[Part] = []
         self.frame_width = 0
-        shown = [(path, leaf) for path, leaf in leaves(space, "observation") if not (has_mask and path[0] == MASK)]
+        all_leaves = list(leaves(space, "observation"))
+        shown = [(path, leaf) for path, leaf in all_leaves if not (has_mask and path[0] == MASK)] or all_leaves
         for path, leaf in sorted(shown, key=lambda entry: _is_bytes(entry[1])):
             size = int(choices(leaf)[0].sum()) if _is_one_hot(leaf) else math.prod(leaf.shape)
-            self.parts.append(Part(path, leaf, self.frame_width, self.frame_width + size))
+            self.parts.append(Part(path, leaf, self.frame_width, self.frame_width + size, _divisor(leaf, scaling)))
             self.frame_width += size
         if not self.frame_width:
             raise SpecError("its observation space is empty")
@@ -87,6 +99,7 @@ class StateCodec:
         self._direct = isinstance(space, spaces.Box) and space.shape != ()
         if self._direct:
             self.shape = self.parts[0].space.shape
+        self._dtypes = {self.dtype, *([np.dtype(np.float64)] if self.floats else [])}  # those that need no check
         self._one_hots = {part.path: _OneHot(part) for part in self.parts if _is_one_hot(part.space)}
 
     @property
@@ -105,37 +118,78 @@ class StateCodec:
             return states[..., : 4 * self.floats].view(np.float32)
         return states if self.floats else states[..., :0].view(np.float32)
 
-    def write(self, states: np.ndarray, where: int | slice, observation: Any) -> None:
-        """Encode one observation into row `where`, or a batch of them into a slice of rows."""
+    def byte_entries(self, states: np.ndarray, part: Part) -> np.ndarray:
+        """A view of one uint8 part of some states."""
+        return states if self._direct else states[..., 3 * self.floats + part.start : 3 * self.floats + part.stop]
+
+    def write(self, states: np.ndarray, row: int, observation: Any) -> None:
+        """Encode one observation into a row. One that does not fit the space is refused."""
+        if not self._direct:
+            self._write_parts(states[row], observation, ())
+        elif type(observation) is np.ndarray and observation.shape == self.shape and observation.dtype in self._dtypes:
+            states[row] = observation
+        else:
+            states[row] = _checked(self.parts[0], observation, ())
+
+    def write_batch(self, states: np.ndarray, observations: Any) -> None:
+        """Encode an observation for each row."""
+        if not self._direct:
+            self._write_parts(states, observations, (len(states),))
+        elif (
+            type(observations) is np.ndarray and observations.shape == states.shape and observations.dtype is self.dtype
+        ):
+            states[...] = observations
+        else:
+            states[...] = _checked(self.parts[0], observations, (len(states),))
+
+    def check(self, observation: Any) -> None:
+        """Refuse what `write` would refuse."""
         if self._direct:
-            states[where] = observation
-            return
-        rows = states[where]
-        floats = self.float_entries(rows)
+            _checked(self.parts[0], observation, ())
+        else:
+            self._write_parts(np.empty(self.shape, self.dtype), observation, ())
+
+    def _write_parts(self, out: np.ndarray, observation: Any, batch: tuple[int, ...]) -> None:
+        floats = self.float_entries(out)
         for part in self.parts:
-            value, one_hot = pick(observation, part.path), self._one_hots.get(part.path)
-            if one_hot and rows.ndim == 1 and isinstance(value, int | np.integer) and int(value) in one_hot.values:
+            try:
+                value, one_hot = pick(observation, part.path), self._one_hots.get(part.path)
+            except (LookupError, TypeError):
+                lacking = "is None" if observation is None else "does not"
+                raise RunError(f"the observation space has an {part.name}, but the observation {lacking}") from None
+            if one_hot and not batch and isinstance(value, int | np.integer) and int(value) in one_hot.values:
                 floats[part.start : part.stop] = 0  # a single choice needs no array of its own
                 floats[part.start + int(value) - one_hot.values.start] = 1
                 continue
-            value = np.asarray(value).reshape(*rows.shape[:-1], -1)
-            if _is_bytes(part.space):
-                rows[..., 3 * self.floats + part.start : 3 * self.floats + part.stop] = value
+            value = _checked(part, value, batch).reshape(*batch, math.prod(part.space.shape))
+            if part.start >= self.floats:
+                self.byte_entries(out, part)[...] = value
             elif one_hot:
                 one_hot.write(floats[..., part.start : part.stop], value)
             else:
                 floats[..., part.start : part.stop] = value
 
-    def check(self, observation: Any) -> None:
-        """Refuse an observation that `write` would broadcast or round without complaint."""
-        for part in self.parts:
-            try:
-                value = np.asarray(pick(observation, part.path))
-            except (LookupError, TypeError):
-                raise RunError(f"the observation space has an {part.name}, but the observation does not") from None
-            sized = value.shape == part.space.shape or value.size == math.prod(part.space.shape) == 1
-            if not sized or value.dtype.kind not in "biuf" or (_is_bytes(part.space) and (value % 1).any()):
-                raise RunError(f"{part.name} is {value.dtype} of shape {value.shape}, but its space is {part.space}")
+
+def _checked(part: Part, given: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """One part of an observation as an array. What numpy would broadcast, round or wrap around is refused."""
+    space = part.space
+    try:
+        value = np.asarray(given)
+    except ValueError:
+        raise RunError(f"{part.name} has rows of several lengths, but its space is {space}") from None
+    if value.shape != (*batch, *space.shape) or value.dtype.kind not in "biuf":
+        single = math.prod(space.shape) == 1 and value.size == math.prod(batch) and value.dtype.kind in "biuf"
+        if not single:
+            found = "None" if given is None else f"{value.dtype} of shape {value.shape[len(batch) :]}"
+            raise RunError(f"{part.name} is {found}, but its space is {space}, of shape {space.shape}")
+        value = value.reshape((*batch, *space.shape))
+    if value.dtype != np.uint8 and _is_bytes(space):
+        wrong = ~((value >= 0) & (value <= 255) & (value == np.floor(value)))
+        if wrong.any():
+            entry = int(wrong.argmax())
+            place = f"entry {entry % math.prod(space.shape)} of the {part.name}"
+            raise RunError(f"{place} is {value.flat[entry]}, but its space is uint8: whole numbers from 0 to 255")
+    return value
 
 
 class _OneHot:
@@ -147,7 +201,8 @@ class _OneHot:
         self.offsets = np.cumsum(self.counts) - self.counts
 
     def write(self, out: np.ndarray, value: np.ndarray) -> None:
-        index = value.astype(np.int64) - self.first if np.isfinite(value).all() else np.full(value.shape, -1)
+        whole = value.dtype.kind != "f" or (np.isfinite(value).all() and (value == np.floor(value)).all())
+        index = value.astype(np.int64) - self.first if whole else np.full(value.shape, -1)
         if np.count_nonzero(index.view(np.uint64) >= self.counts):
             raise RunError(f"{self.part.name} is {value.squeeze().tolist()}, outside its space {self.part.space}")
         out[...] = 0

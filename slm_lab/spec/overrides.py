@@ -1,9 +1,8 @@
 """`--var` and `--set`: changes to a spec before it is validated."""
 
-import copy
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import json5
@@ -13,6 +12,7 @@ from slm_lab.spec.errors import Key, SpecError, show
 log = logging.getLogger(__name__)
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_TEXT = "$text"  # the tag of a string in which nothing is to be filled
 
 
 def parse_value(text: str) -> Any:
@@ -21,6 +21,26 @@ def parse_value(text: str) -> Any:
         return json5.loads(text, allow_duplicate_keys=False)
     except (ValueError, RecursionError):
         return text
+
+
+def _is_quoted(value: Any) -> bool:
+    return type(value) is dict and len(value) == 1 and isinstance(value.get(_TEXT), str)
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the dicts and lists in a value, with `change` applied to all else, and to quoted text."""
+    if type(value) is dict and not _is_quoted(value):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return [_mapped(item, change) for item in value] if type(value) is list else change(value)
+
+
+def quote_text(value: Any) -> Any:
+    """Mark each string that only looks as if it had a variable, so that it is never filled."""
+    return _mapped(value, lambda leaf: {_TEXT: leaf} if isinstance(leaf, str) and _VARIABLE.search(leaf) else leaf)
+
+
+def unquote_text(value: Any) -> Any:
+    return _mapped(value, lambda leaf: leaf[_TEXT] if _is_quoted(leaf) else leaf)
 
 
 def split_assignments(assignments: Iterable[str], option: str) -> list[tuple[str, str]]:
@@ -34,10 +54,11 @@ def split_assignments(assignments: Iterable[str], option: str) -> list[tuple[str
     return pairs
 
 
-def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
+def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
     """Fill each `${NAME}`. One that is a whole value may become a number, a list or an object.
 
-    One that is not among the `variables` must be in the spec's `spec_params`, and is left open.
+    One that is not among the `variables` must be in the spec's `spec_params`, and is left open. Unless it is
+    `strict`, any other is taken as text where it stands in an environment's block.
     """
     used = set()
     offered = {name: values for name, values in spec_params(spec).items() if name not in variables}
@@ -51,16 +72,21 @@ def fill_variables(spec: dict[str, Any], variables: Mapping[str, Any]) -> dict[s
         return variables[name]
 
     def fill(value: Any, path: tuple[Key, ...]) -> Any:
-        if isinstance(value, dict):
+        if type(value) is dict and not _is_quoted(value):
             return {key: fill(item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, list):
+        if type(value) is list:
             return [fill(item, (*path, index)) for index, item in enumerate(value)]
         if not isinstance(value, str):
             return value
+        names = set(_VARIABLE.findall(value))
+        if not strict and path[0] == "env" and not names & offered.keys():
+            return quote_text(value)
         if whole := _VARIABLE.fullmatch(value):
             given = look_up(whole[1], path)
-            return parse_value(given) if isinstance(given, str) else given
-        return _VARIABLE.sub(lambda found: str(look_up(found[1], path)), value)
+            result = parse_value(given) if isinstance(given, str) else given
+        else:
+            result = _VARIABLE.sub(lambda found: str(look_up(found[1], path)), value)
+        return result if names & offered.keys() else quote_text(result)
 
     filled = fill({key: block for key, block in spec.items() if key != "spec_params"}, ())
     for name in variables.keys() - used:
@@ -83,18 +109,19 @@ def fill_first_params(spec: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def apply_overrides(spec: dict[str, Any], overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A copy of the spec with each dotted path set to its value, in order."""
-    spec = copy.deepcopy(spec)
+    spec = _mapped(spec, lambda leaf: leaf)
     for path, value in overrides:
         keys = path.split(".")
         if keys[0] in ("agent", "env") and len(keys) > 1:
             keys = _address_entry(spec, keys)
+            keys = _into_kwargs(spec, keys)
         block: Any = spec
         for depth in range(len(keys) - 1):
             key = _key_into(block, keys, depth)
             if isinstance(block, dict) and block.get(key) is None:
                 block[key] = {}
             block = block[key]
-        block[_key_into(block, keys, len(keys) - 1)] = copy.deepcopy(value)
+        block[_key_into(block, keys, len(keys) - 1)] = _mapped(value, lambda leaf: leaf)
     return spec
 
 
@@ -109,6 +136,17 @@ def _address_entry(spec: dict[str, Any], keys: list[str]) -> list[str]:
         example = ".".join([top, "0", *keys[1:]])
         raise SpecError(f"--set {'.'.join(keys)}: {top} has {len(entries)} entries. Pick one, as in {example}.")
     return [top, "0", *keys[1:]]
+
+
+def _into_kwargs(spec: dict[str, Any], keys: list[str]) -> list[str]:
+    """A constructor's argument may stand beside the lab's keys or in `kwargs`. Set it where it already is."""
+    entry, depth = spec.get(keys[0]), 1
+    if isinstance(entry, list):
+        entry, depth = entry[int(keys[1])] if int(keys[1]) < len(entry) else None, 2
+    if keys[0] != "env" or not isinstance(entry, dict) or len(keys) <= depth or keys[depth] in entry:
+        return keys
+    is_argument = isinstance(entry.get("kwargs"), dict) and keys[depth] in entry["kwargs"]
+    return [*keys[:depth], "kwargs", *keys[depth:]] if is_argument else keys
 
 
 def _key_into(block: Any, keys: list[str], depth: int) -> Key:

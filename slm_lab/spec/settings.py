@@ -3,9 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from slm_lab.spec.errors import Key, SpecError, show, suggest
+from slm_lab.spec.values import encode
 
 
 def _not_bool(value: object) -> object:
@@ -34,6 +44,8 @@ Real = Annotated[float, _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
+# For the user's own code, which must get each value back in the type that it had.
+Arguments = Annotated[dict[str, Any], PlainSerializer(encode)]
 
 
 class Settings(BaseModel):
@@ -81,6 +93,10 @@ class Settings(BaseModel):
             error.problems = [problem for detail in invalid.errors() for problem in _explain(detail)]
             raise error from None
 
+    def to_plain(self, exclude: set[str] | None = None) -> dict[str, Any]:
+        """The block as JSON. Validation makes a field's tuples again, so those are written as lists."""
+        return encode(_listed(self.model_dump(exclude=exclude)))
+
     def changed(self, *keys: str) -> list[str]:
         """Those of the keys that differ from their defaults."""
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
@@ -88,6 +104,12 @@ class Settings(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return self.model_copy(update=changes)
+
+
+def _listed(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _listed(item) for key, item in value.items()}
+    return [_listed(item) for item in value] if type(value) in (list, tuple) else value
 
 
 def _explain(detail: Any) -> list[tuple[tuple[Key, ...], str]]:

@@ -12,7 +12,7 @@ import safetensors.numpy
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 _ARRAY = "$array"
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,11 +48,12 @@ def flush_to_disk(path: Path) -> None:
 
 def file_stem(name: str) -> str:
     """A user's text as a part of a file's name."""
-    return re.sub(r"[^\w-]+", "_", name)[:50]
+    nameable = name.encode(sys.getfilesystemencoding(), "replace").decode(sys.getfilesystemencoding())
+    return re.sub(r"[^\w-]+", "_", nameable)[:50]
 
 
 def as_json(value: Any) -> bytes:
-    return json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n"
+    return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:

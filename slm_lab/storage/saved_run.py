@@ -22,10 +22,12 @@ def session_path(run: Path, trial: int, session: int) -> Path:
 
 
 class SavedRun:
-    """A run on disk, by its folder or as "latest"."""
+    """A run on disk, by its folder, by its spec.json, or as "latest"."""
 
     def __init__(self, run: str | Path) -> None:
         self.path = _latest() if run == "latest" else Path(run).expanduser()
+        if self.path.name in ("spec.json", "summary.json", "report.html") and self.path.is_file():
+            self.path = self.path.parent
         if not (self.path / "spec.json").is_file():
             raise SpecError(f"{self.path} is not a run folder: it has no spec.json")
         self.summary = _read_summary(self.path)

@@ -25,6 +25,7 @@ from typing import Any
 import cloudpickle
 
 from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.workers.warned import collect_warnings, show_warning
 
 _CHILD = "import sys; sys.path[:] = sys.argv[3:]; from slm_lab.workers.process import serve; serve(*sys.argv[1:3])"
 
@@ -53,10 +54,15 @@ def first_imports() -> Iterator[None]:
 
 
 class Worker:
-    """Builds `factory()` in a child. Each `send` of a method call is answered by one `receive`."""
+    """Builds `factory()` in a child. Each `send` of a method call is answered by one `receive`.
 
-    def __init__(self, name: str, factory: Callable[[], object], pass_fds: Sequence[int] = ()) -> None:
-        self.name, self.awaited = name, False
+    The child's warnings are shown by the parent. All that a `quiet` child prints or warns of is dropped.
+    """
+
+    def __init__(
+        self, name: str, factory: Callable[[], object], pass_fds: Sequence[int] = (), quiet: bool = False
+    ) -> None:
+        self.name, self.awaited, self._quiet = name, False, quiet
         payload = cloudpickle.dumps(factory)
         near, far = socket.socketpair()
         lifeline, self._lifeline = socket.socketpair()  # nothing is sent: the child only waits for it to close
@@ -65,7 +71,8 @@ class Worker:
                 [sys.executable, "-c", _CHILD, str(far.fileno()), str(lifeline.fileno()), *map(str, sys.path)],
                 pass_fds=(far.fileno(), lifeline.fileno(), *pass_fds),
                 stdin=subprocess.DEVNULL,
-                stdout=2,  # the parent's standard output may be a JSON document
+                stdout=subprocess.DEVNULL if quiet else 2,  # the parent's standard output may be a JSON document
+                stderr=subprocess.DEVNULL if quiet else None,
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent, which stops in good order
             )
@@ -82,10 +89,12 @@ class Worker:
 
     def receive(self) -> Any:
         try:
-            result, error = self.connection.recv()
+            result, error, warned = self.connection.recv()
         except (EOFError, OSError):
             raise WorkerLostError(f"{self.name} died, with exit status {self._process.wait()}") from None
         self.awaited = False
+        for warning in () if self._quiet else warned:
+            show_warning(*warning)
         if error is not None:
             raise error
         return result
@@ -116,6 +125,7 @@ def serve(descriptor: str, lifeline: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to all, and the parent must save first
     connection = Connection(int(descriptor))
     served: Any = None
+    warned = collect_warnings()
     with contextlib.suppress(EOFError, OSError):
         payload = connection.recv_bytes()
         while True:
@@ -134,7 +144,9 @@ def serve(descriptor: str, lifeline: str) -> None:
                 failure = WorkerError(f"in a worker process:\n{traceback.format_exc()}")
                 vars(failure).update({key: value for key, value in vars(error).items() if isinstance(value, int)})
                 reply = None, failure
-            connection.send(reply)
+            is_plain = reply[1] is None and isinstance(reply[0], int | None)
+            connection.send_bytes((pickle if is_plain else cloudpickle).dumps((*reply, warned)))
+            warned.clear()
     if served is not None:
         served.close()
     sys.stdout.flush()

@@ -60,3 +60,14 @@ def test_a_policy_that_never_fires_still_finishes_breakout():
     )
     assert episodes["terminated"].all()
     assert episodes["length"] < 1000
+
+
+@pytest.mark.parametrize("wrappers", [[], ["RecordEpisodeStatistics"]], ids=["vector", "single copies"])
+def test_info_keys_are_those_of_a_games_last_step_and_change_no_game(wrappers):
+    def episodes(**keys):
+        session = play(blocks(env="ALE/Breakout-v5", frames=500, num_envs=2, wrappers=wrappers, **keys))
+        return session.aeb_space.logs[0].take_episodes()
+
+    plain, informed = episodes(), episodes(info_keys=["lives"])
+    assert informed["lives"].tolist() == [0] * len(plain["length"])
+    assert informed["length"].tolist() == plain["length"].tolist()

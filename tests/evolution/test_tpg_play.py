@@ -124,8 +124,8 @@ def test_mixed_and_stacked_states():
     image, ram = spaces.Box(0, 255, (1, 1, 3), np.uint8), spaces.Box(0, 255, (2,), np.uint8)
     codec = StateCodec(spaces.Dict(image=image, ram=ram, speed=spaces.Box(-9, 9, (2,))))
     frames = np.zeros((2, *codec.shape), codec.dtype)
-    codec.write(frames, 0, {"image": [0, 1, 2], "ram": [3, 4], "speed": [0.5, -6]})
-    codec.write(frames, 1, {"image": [1, 0, 0], "ram": [5, 6], "speed": [7, 8.5]})
+    codec.write(frames, 0, {"image": [[[0, 1, 2]]], "ram": [3, 4], "speed": [0.5, -6]})
+    codec.write(frames, 1, {"image": [[[1, 0, 0]]], "ram": [5, 6], "speed": [7, 8.5]})
     assert read_inputs(codec.widened(2), frames, 11) == [0.5, -6, 258, 3, 4, 7, 8.5, 65536, 5, 6, 0.5]
 
 

@@ -112,6 +112,7 @@ def test_episodes_come_back_from_a_later_anchor(spec, tmp_path, monkeypatch, cap
     for module, name in [(copies, "ANCHOR_STEPS"), (copies, "ATARI_ANCHOR_STEPS"), (games, "ANCHOR_STEPS")]:
         monkeypatch.setattr(module, name, 70)
     monkeypatch.setattr("slm_lab.rollout.baseline._EPISODES", 1)
+    monkeypatch.setattr("slm_lab.env.copy._SNAPSHOT_SHARE", np.inf)  # a mark at every anchor
     spec = with_defaults(spec, {"meta": {"eval_episodes": 1, "eval_max_t": 5}})
     expected = finished(spec, tmp_path / "whole")
     stop_at(270, session_of(spec, tmp_path / "run").run, monkeypatch)
@@ -216,6 +217,7 @@ def test_episodes_that_cannot_come_back_end_as_truncated_and_it_is_said(name, tm
     trial = slm_lab.Trial.resume(tmp_path)
     trial.run()
     assert "its open episodes end as truncated" in caplog.text
+    assert "At frame 7" in trial.record.summary["sessions"][0]["caveats"]["inexact_resume"]
     episodes = slm_lab.load_run(tmp_path, "episodes")[0, 0, 0]
     assert episodes[["frame", "length", "terminated"]].to_numpy().tolist() == [
         [5, 5, True],
@@ -230,15 +232,10 @@ def test_episodes_that_cannot_come_back_end_as_truncated_and_it_is_said(name, tm
 def test_a_users_numbers_and_generators_resume_and_what_does_not_is_named(tmp_path, monkeypatch, caplog):
     spec = blocks("tests.components:Counting", "CartPole-v1", 300)
     stop_at(100, session_of(spec, tmp_path / "run").run, monkeypatch)
-    slm_lab.Trial.resume(tmp_path / "run").run()
+    [entry] = slm_lab.Trial.resume(tmp_path / "run").run()["sessions"]
     assert outcome(tmp_path / "run") == finished(spec, tmp_path / "whole")
+    assert entry["caveats"]["inexact_resume"] in caplog.text
     assert "Counting had changed its attributes history, which" in caplog.text
-
-
-def test_state_that_outlives_an_episode_is_named(tmp_path, monkeypatch, caplog):
-    stop_at(600, session_of(blocks(env="CountsEpisodes", frames=700), tmp_path).run, monkeypatch)
-    slm_lab.Trial.resume(tmp_path).run()
-    assert "but for its attributes episodes" in caplog.text
 
 
 def test_a_stored_run_of_format_1_opens_whole(tmp_path):

@@ -50,7 +50,7 @@ def test_the_run_folder_holds_what_python_sees(tmp_path):
     assert len(body.memory) == 300
 
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["sessions"]) == (1, "finished", [entry])
+    assert (summary["format"], summary["status"], summary["sessions"]) == (2, "finished", [entry])
     assert (entry["frames"], entry["updates"]) == (300, 59)
     assert entry["bodies"][1] == {"aeb": [0, 0, 1], "episodes": 7, "eval_return": 3}
     assert len(pd.read_csv(tmp_path / "curves.csv")) == 6
@@ -77,7 +77,7 @@ def test_a_run_is_never_overwritten(tmp_path):
 
 def test_evaluation_starts_afresh_and_its_frames_line_up_across_seeds(tmp_path):
     session, _ = run(blocks(RECORDER, frames=20, meta={"eval_frequency": 10}), tmp_path / "counter")
-    assert algorithm_of(session).first_states == [0, 1, 2] * 2
+    assert algorithm_of(session).first_states == [0, 1, 2] * 20
     for seed in (0, 1):
         session, _ = run(
             blocks(env="CartPole-v1", frames=1000, num_envs=8, meta={"seed": seed, "eval_frequency": "auto"}),

@@ -68,7 +68,7 @@ def test_bounded_entries_run_from_minus_one_to_one_and_others_get_no_invented_bo
 def test_bad_observations_are_named():
     with pytest.raises(RunError, match=r"shape \(1,\), but its space is Box"):
         StateCodec(spaces.Box(0, 1, (3,))).check(np.zeros(1))
-    with pytest.raises(RunError, match="float64"):
+    with pytest.raises(RunError, match=r"entry 0 of the observation is 0\.5, but its space is uint8"):
         StateCodec(spaces.Box(0, 255, (2,), np.uint8)).check(np.array([0.5, 0.25]))
     with pytest.raises(RunError, match=r"observation\['cell'\] is -1, outside"):
         StateCodec(spaces.Dict(cell=spaces.Discrete(3))).write(np.zeros((1, 3), np.float32), 0, {"cell": -1})

@@ -109,7 +109,7 @@ def damage(path, how):
     if how == "gone":
         path.unlink()
     elif how == "newer":
-        path.write_text(json.dumps(json.loads(data) | {"format": 2}))
+        path.write_text(json.dumps(json.loads(data) | {"format": 99}))
     elif how == "edited":
         path.write_bytes(data.replace(b'"frame": 200', b'"frame": 201'))
     else:
@@ -121,7 +121,7 @@ def damage(path, how):
     [
         ("manifest", "cut", "is damaged"),
         ("manifest", "edited", "is damaged"),
-        ("manifest", "newer", "has the newer format 2"),
+        ("manifest", "newer", "has the newer format 99"),
         ("part", "flipped", "is damaged"),
         ("part", "gone", "is missing"),
     ],

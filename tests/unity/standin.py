@@ -94,7 +94,7 @@ class StandIn:
         greeting = {"communication_version": self.options.version, "capabilities": {"baseRLCapabilities": True}}
         answer = self.call(UnityMessageProto(unity_output={"rl_initialization_output": greeting}))
         seed = answer.rl_initialization_input.seed
-        self.record(seed=seed)
+        self.record(seed=seed, num_areas=answer.rl_initialization_input.num_areas)
         self.strike("handshake")
         scene = getattr(scenes, self.options.scene)(np.random.default_rng(seed), self.options.source)
         self.play(scene, self.call(UnityMessageProto()).rl_input)

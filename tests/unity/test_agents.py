@@ -181,3 +181,11 @@ def test_a_scene_that_does_not_suit_the_spec(stage, monkeypatch, script, others,
 def test_a_bad_report_stops_the_run(stage, report, message):
     with pytest.raises(RunError, match=message):
         trace(stage.script([[ask(1), ask(2)], [report]], {"One": {"branches": [2]}}))
+
+
+def test_a_reward_that_was_pending_at_a_scene_reset_counts_in_no_later_episode(stage):
+    """The script starts again at each reset, so its first reward is a true one once, and then a stale one."""
+    script = [[ask(1, 100)], [ask(1, 1)], [ask(1, 1)], [ask(1, 1)], [ask(1, 1)]]
+    _, episodes = trace(stage.script(script, max_t=2, num_areas=6))
+    assert episodes == [(0, 2, 102), (0, 2, 2)]
+    assert {player["num_areas"] for player in stage.players()} == {6}

@@ -1,6 +1,5 @@
 """What every algorithm has in common."""
 
-import logging
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
@@ -19,8 +18,6 @@ from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.registry import Registry
 from slm_lab.storage.state import restore
-
-log = logging.getLogger(__name__)
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -169,12 +166,6 @@ class Algorithm(nn.Module):
     def set_state(self, state: dict[str, Any]) -> None:
         for name, part in restore(self.get_state(), state)["parts"].items():
             setattr(self, name, part)
-        if state["unsaved"]:
-            log.warning(
-                "%s had changed its attributes %s, which its `saved` does not name. They start afresh, so this run "
-                "differs from one that was never stopped.",
-                *(type(self).__name__, ", ".join(state["unsaved"])),
-            )
 
     def _plain_attributes(self) -> dict[str, Any]:
         """The value of each public number, and the length of each public container."""

@@ -1,13 +1,24 @@
-"""What was run: the sessions, the spec and the versions."""
+"""What was run: the sessions and what qualifies them, the spec and the versions."""
 
 import json
 from collections.abc import Iterator
 
 from slm_lab.analysis.page import BLANK, Block, Listing, Note, Table, clipped, first_of, number
-from slm_lab.analysis.run import Run
+from slm_lab.analysis.run import Entry, Run
 
 MAX_SESSIONS = 100
 MAX_SPEC_LENGTH = 50_000
+
+
+def caveats(run: Run) -> Iterator[Block]:
+    """The first of each kind, with the sessions that have one of that kind."""
+    by_kind: dict[str, list[Entry]] = {}
+    for entry in run.headline:
+        for kind in entry.get("caveats", {}):
+            by_kind.setdefault(kind, []).append(entry)
+    for kind, entries in by_kind.items():
+        names = clipped(", ".join(f"t{entry['trial']}/s{entry['session']}" for entry in entries), 200)
+        yield Note(f"{entries[0]['caveats'][kind]} ({names})", warning=True)
 
 
 def sessions(run: Run) -> Iterator[Block]:

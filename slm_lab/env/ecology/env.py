@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.env.base import Purpose
+from slm_lab.env.base import Purpose, Resumption
 from slm_lab.env.ecology import pictures
 from slm_lab.env.ecology.records import Records
 from slm_lab.env.ecology.rules import ACTIONS
@@ -108,10 +108,10 @@ class EcologyEnv(Habitat):
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"world": self.world}
 
-    def set_state(self, state: dict[str, Any]) -> bool:
+    def set_state(self, state: dict[str, Any]) -> Resumption:
         self.world.set_state(state["world"])
         self._publish()
-        return True
+        return Resumption(True)
 
     def _begin(self, seed: int) -> None:
         self.world = World(self.settings, seed, self.settings.block)

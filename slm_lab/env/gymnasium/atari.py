@@ -74,14 +74,38 @@ class Serving(gymnasium.vector.VectorWrapper):
         return result
 
 
-def vector(count: int, threads: int, chosen: Mapping[str, Any]) -> VectorEnv:
+class ReportingEnds(gymnasium.vector.VectorWrapper):
+    """Same-step autoreset that gives `final_info` too. ale-py's own gives only the info of the game that follows."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        self.metadata = env.metadata | {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+    def step(self, actions: np.ndarray) -> Any:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        if np.count_nonzero(ended := terminated | truncated):
+            final = {"final_obs": observations, "final_info": info}
+            observations, info = self.env.reset(options={"reset_mask": ended})
+            info = info | final
+        return observations, rewards, terminated, truncated, info
+
+
+def vector(count: int, threads: int, chosen: Mapping[str, Any], reports_ends: bool) -> VectorEnv:
+    """The games are the same with `reports_ends`, but the others wait while one is reset."""
     from ale_py.vector_env import AtariVectorEnv
 
     threading: dict[str, Any] = {"num_threads": min(threads, count)}
-    games = AtariVectorEnv(num_envs=count, autoreset_mode=AutoresetMode.SAME_STEP, **(threading | dict(chosen)))
+    mode = AutoresetMode.NEXT_STEP if reports_ends else AutoresetMode.SAME_STEP
+    games = AtariVectorEnv(num_envs=count, autoreset_mode=mode, **(threading | dict(chosen)))
+    games.metadata = dict(games.metadata)  # ale-py writes the mode into a dict that all vector environments share
     names = [action.name for action in games.ale.get_action_set()]
     serves = "FIRE" in names and chosen.get("use_fire_reset", True) and not games.continuous
-    return Serving(games, names.index("FIRE")) if serves else games
+    env = ReportingEnds(games) if reports_ends else games
+    return Serving(env, names.index("FIRE")) if serves else env
+
+
+def _first_row(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: info[key][0] for key in ("lives", "frame_number", "episode_frame_number")}
 
 
 class SingleAtari(gymnasium.Env):
@@ -89,8 +113,8 @@ class SingleAtari(gymnasium.Env):
 
     metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 30}
 
-    def __init__(self, chosen: Mapping[str, Any]) -> None:
-        self._game = vector(1, 1, chosen)
+    def __init__(self, chosen: Mapping[str, Any], reports_ends: bool) -> None:
+        self._game = vector(1, 1, chosen, reports_ends)
         self.observation_space, self.action_space = self._game.single_observation_space, self._game.single_action_space
         self.render_mode = "rgb_array"
 
@@ -98,12 +122,12 @@ class SingleAtari(gymnasium.Env):
         super().reset(seed=seed)
         observations, info = self._game.reset(seed=seed)
         self._screen = observations[0]
-        return self._screen, {"lives": info["lives"][0]}
+        return self._screen, _first_row(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observations, rewards, terminated, truncated, info = self._game.step(np.array([action]))
         self._screen = (info["final_obs"] if terminated[0] or truncated[0] else observations)[0]
-        return self._screen, float(rewards[0]), terminated[0], truncated[0], {"lives": info["lives"][0]}
+        return self._screen, float(rewards[0]), terminated[0], truncated[0], _first_row(info.get("final_info", info))
 
     def render(self) -> Any:
         screen = self._screen[0].repeat(4, 0).repeat(4, 1)

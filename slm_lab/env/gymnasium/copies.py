@@ -2,19 +2,24 @@
 
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from slm_lab.env.attributes import Digests
+from slm_lab.env.base import Resumption
+from slm_lab.env.copy import Copy
+from slm_lab.env.findings import Findings
 from slm_lab.env.gymnasium.atari import is_atari
 from slm_lab.env.gymnasium.factory import Factory
-from slm_lab.env.info import InfoReader
-from slm_lab.env.tape import ANCHOR_STEPS, ATARI_ANCHOR_STEPS, Tape, differing_attributes, plain_attributes
+from slm_lab.env.gymnasium.resetting import seeded_reset
+from slm_lab.env.info import InfoReader, as_reward, check_step_result, is_missing_at_end
+from slm_lab.env.tape import ANCHOR_STEPS, ATARI_ANCHOR_STEPS, MAX_STEPS, Tape
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import ORDINARY, Allocator, Rows
-from slm_lab.space.seeds import GlobalGenerators, derive_seed
-from slm_lab.spec.errors import RunError
+from slm_lab.space.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -36,36 +41,56 @@ class Blueprint:
     def allocate(self, zeros: Allocator = np.zeros) -> Rows:
         return Rows.allocate(self.count, self.states, self.actions, self.info.extras, len(self.info.keys), zeros)
 
-    def stepper(self, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> "Copies":
-        return Copies(self, rows, start, stop, render_mode)
+    def stepper(self, rows: Rows, start: int, stop: int, render_mode: str | None = None, given: Any = None) -> "Copies":
+        return Copies(self, rows, start, stop, render_mode, given)
+
+
+class GymnasiumCopy(Copy):
+    def begin(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        return seeded_reset(self.env, seed)
 
 
 class Copies:
-    """Steps the copies in rows `start` to `stop`. A copy is reset on the tick that ends its episode."""
+    """Steps the copies in rows `start` to `stop`. A copy is reset on the tick that ends its episode.
 
-    dealt: list[int] | None = None  # if given, only the first copies play, each from its seed here
+    A `given` environment is the only copy. An evaluation only borrows it.
+    """
 
-    def __init__(self, plan: Blueprint, rows: Rows, start: int, stop: int, render_mode: str | None = None) -> None:
+    def __init__(self, plan: Blueprint, rows: Rows, start: int, stop: int, render_mode: str | None, given: Any) -> None:
         self.plan, self.rows, self._start = plan, rows[start:stop], start
-        self.envs = []
-        for row in range(start, stop):
-            GlobalGenerators.seed(derive_seed(plan.seed, row))  # so that a copy is the same in any process
-            self.envs.append(plan.factory(render_mode if row == 0 else None))
-        self._playing = list(enumerate(self.envs))
+        self.copies = [
+            GymnasiumCopy(
+                partial(plan.factory, render_mode if row == 0 else None),
+                derive_seed(plan.seed, row),
+                plan.factory.tracked,
+                given,
+                lent=plan.one_episode,
+            )
+            for row in range(start, stop)
+        ]
+        self._dealt: list[int] | None = None  # if given, only the first copies play, each from its seed here
+        self._playing: list[tuple[int, Any]] = []
         self._flagged = False  # whether end flags from the last tick are still up
         self._unchecked = True  # what the first `step` returns is checked
         self._tape, self._seed, self._anchor_steps = Tape(self.rows.action, self.rows.reward), 0, plan.anchor_steps
+        self._anchored_at = [0] * len(self.copies)  # the tick of each copy's latest seeded reset
+
+    def deal(self, seeds: list[int]) -> None:
+        self._dealt = seeds
 
     def reset(self, seed: int) -> None:
         self._seed = seed
         self._tape.rewind()
-        self._playing = list(enumerate(self.envs[: len(self.dealt or self.envs)]))
+        self._playing = [(row, copy.env) for row, copy in enumerate(self.copies[: len(self._dealt or self.copies)])]
         self.rows.flags[:] = ORDINARY
         self.rows.due[len(self._playing) :] = self.rows.reward[len(self._playing) :] = False
         self.rows.info[:] = np.nan
+        digests: Digests = {}
         for row, _ in self._playing:
             try:
-                self._begin(row, anchor=0)
+                if not self.plan.one_episode:
+                    self.copies[row].mark(digests)
+                self._show_start(row, *self._anchor(row, 0, digests))
             except Exception as error:
                 error.copy_index = self._start + row  # type: ignore[attr-defined]
                 raise
@@ -83,12 +108,13 @@ class Copies:
             for row, env in playing:
                 result = env.step(actions[row])
                 if check:
-                    self._check(result)
+                    check_step_result(result)
+                    plan.info.check_step(result[4])
                 observation, reward, terminated, truncated, info = result
                 try:
                     rewards[row] = reward
-                except ValueError:  # an array of one
-                    rewards[row] = np.asarray(reward).item()
+                except (TypeError, ValueError):
+                    rewards[row] = as_reward(reward)
                 if terminated or truncated:
                     self._end(row, observation, info, terminated, truncated)
                     continue
@@ -103,52 +129,66 @@ class Copies:
         return len(playing)
 
     def tracks(self) -> list[dict[str, Any]]:
+        digests: Digests = {}
+        parts = zip(self._tape.tracks(), self.rows.state, self.copies, self._anchored_at, strict=True)
         return [
-            track | {"seen": zlib.crc32(state.tobytes()), "attributes": plain_attributes(env)}
-            for track, state, env in zip(self._tape.tracks(), self.rows.state, self.envs, strict=True)
+            track | {"seen": zlib.crc32(state.tobytes()), "anchored_at": anchored_at} | copy.track(digests)
+            for track, state, copy, anchored_at in parts
         ]
 
-    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str] | None:
-        tracks = tracks[self._start : self._start + len(self.envs)]
-        if not self._tape.load(tracks):
-            return None
-        self._seed, self._flagged, differing = seed, True, []
-        for row, (env, track) in enumerate(zip(self.envs, tracks, strict=True)):
-            observation, _ = self._reset(row, track["anchor"])
-            for action, paid in zip(self.plan.actions.decode_rows(track["actions"]), track["rewards"], strict=True):
-                observation, reward, terminated, truncated, _ = env.step(action)
-                if reward != paid:
-                    return None
-                if terminated or truncated:
-                    observation, _ = env.reset()
-            self.plan.states.write(self.rows.state, row, observation)
-            if zlib.crc32(self.rows.state[row].tobytes()) != track["seen"]:
-                return None
-            differing += differing_attributes(env, track["attributes"])
-        return differing
+    def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
+        tracks = tracks[self._start : self._start + len(self.copies)]
+        self._tape.load(tracks)
+        self._seed, self._flagged, outcomes = seed, True, []
+        for row, (copy, track) in enumerate(zip(self.copies, tracks, strict=True)):
+            replay = partial(self._replay_row, row, track) if Tape.is_whole(track) else None
+            outcomes.append(copy.bring_back(track, replay, findings))
+            self._anchored_at[row] = track["anchored_at"]
+        self._playing = [(row, copy.env) for row, copy in enumerate(self.copies)]
+        return outcomes
+
+    def carried(self) -> list[Any]:
+        digests: Digests = {}
+        return [copy.carried(digests) for copy in self.copies]
+
+    def take_carried(self, carried: list[Any]) -> None:
+        digests: Digests = {}
+        for copy, attributes in zip(self.copies, carried[self._start :], strict=False):
+            copy.take_carried(attributes, digests)
+
+    def first_env(self) -> Any:
+        return self.copies[0].env
 
     def render(self) -> Any:
-        return self.envs[0].render()
+        return self.first_env().render()
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        for copy in self.copies:
+            copy.close()
 
-    def _check(self, result: Any) -> None:
-        if not isinstance(result, tuple | list) or len(result) != 5:
-            raise RunError("step should return five values: observation, reward, terminated, truncated and info")
-        self.plan.states.check(result[0])
-        self.plan.info.check_step(result[4])
+    def _replay_row(self, row: int, track: dict[str, Any]) -> bool:
+        """Play a copy's actions since its mark, and say whether the rewards and the last state are the saved ones."""
+        env = self.copies[row].env
+        observation, _ = self._anchor(row, track["anchor"], {})
+        played = zip(self.plan.actions.decode_rows(track["actions"]), track["rewards"], strict=True)
+        for tick, (action, paid) in enumerate(played, start=track["anchor"] + 1):
+            observation, reward, terminated, truncated, _ = env.step(action)
+            if as_reward(reward) != paid:
+                return False
+            if terminated or truncated:
+                observation, _ = self._anchor(row, tick, {}) if self._is_anchor_due(row, tick) else env.reset()
+        self.plan.states.write(self.rows.state, row, observation)
+        return zlib.crc32(self.rows.state[row].tobytes()) == track["seen"]
 
-    def _reset(self, row: int, anchor: int | None) -> tuple[Any, dict[str, Any]]:
-        env = self.envs[row]
-        if anchor is None:
-            return env.reset()
-        self._tape.anchors[row] = anchor
-        return seeded_reset(env, self.dealt[row] if self.dealt else derive_seed(self._seed, self._start + row, anchor))
+    def _is_anchor_due(self, row: int, tick: int) -> bool:
+        return tick - self._anchored_at[row] >= self._anchor_steps
 
-    def _begin(self, row: int, anchor: int | None) -> None:
-        observation, info = self._reset(row, anchor)
+    def _anchor(self, row: int, tick: int, digests: Digests) -> tuple[Any, dict[str, Any]]:
+        self._anchored_at[row] = tick
+        seed = self._dealt[row] if self._dealt else derive_seed(self._seed, self._start + row, tick)
+        return self.copies[row].begin_tracked(seed, digests)
+
+    def _show_start(self, row: int, observation: Any, info: dict[str, Any]) -> None:
         self.plan.states.write(self.rows.state, row, observation)
         if self.plan.info.needed:
             self.plan.info.read(info, self.rows, row)
@@ -156,20 +196,21 @@ class Copies:
     def _end(self, row: int, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
         rows, plan = self.rows, self.plan
         rows.terminated[row], rows.truncated[row], self._flagged = terminated, truncated, True
-        plan.states.write(rows.final["state"], row, observation)
+        if is_missing_at_end(observation, terminated):
+            rows.final["state"][row] = rows.state[row]
+        else:
+            plan.states.write(rows.final["state"], row, observation)
         if plan.info.needed:
             plan.info.read_final(info, rows, row)
         if plan.one_episode:
             rows.due[row] = False
             self._playing = [entry for entry in self._playing if entry[0] != row]
-        else:
-            tick = self._tape.ticks + 1
-            self._begin(row, tick if tick - self._tape.anchors[row] >= self._anchor_steps else None)
-
-
-def seeded_reset(env: Any, seed: int) -> tuple[Any, dict[str, Any]]:
-    """An environment may draw from its own spaces too, which `reset` does not seed."""
-    spaces = {id(own): own for layer in (env.unwrapped, env) for own in (layer.observation_space, layer.action_space)}
-    for index, space in enumerate(spaces.values()):
-        space.seed(derive_seed(seed, "space", index))
-    return env.reset(seed=seed)
+            return
+        tick, copy = self._tape.ticks + 1, self.copies[row]
+        if not self._is_anchor_due(row, tick):
+            self._show_start(row, *copy.env.reset())
+            return
+        overdue = tick - self._tape.anchors[row] > MAX_STEPS // 2
+        if copy.mark({}, sharing=0 if overdue else len(self.copies)):
+            self._tape.anchors[row] = tick
+        self._show_start(row, *self._anchor(row, tick, {}))

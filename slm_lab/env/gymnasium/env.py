@@ -1,25 +1,27 @@
 """A Gymnasium environment in the AEB space: each body has its own copies."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import iterate
 
 from slm_lab.env.base import Purpose
 from slm_lab.env.gymnasium.atari import is_atari
-from slm_lab.env.gymnasium.copies import Blueprint, Copies
-from slm_lab.env.gymnasium.factory import Factory
+from slm_lab.env.gymnasium.copies import Blueprint
+from slm_lab.env.gymnasium.factory import Factory, Sample
+from slm_lab.env.gymnasium.masks import MaskInInfo, VectorMaskInInfo
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.gymnasium.vector import CartPoleVector, DealtVector, ReplayedVector, Vector, row_info
-from slm_lab.env.info import InfoReader
-from slm_lab.env.pool import Pool, count_processes
-from slm_lab.env.stepped import SteppedEnv
+from slm_lab.env.info import InfoReader, has_choices, naming_reset_arguments, shows_mask
+from slm_lab.env.stepped import SteppedEnv, display_metadata
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.group import Group
-from slm_lab.space.observations import StateCodec
+from slm_lab.space.observations import MASK, StateCodec
 from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import RunError, SpecError, under
 
@@ -31,34 +33,48 @@ _CARTPOLE_CHUNK, _CHUNK, _IMAGE_CHUNK, _IMAGE_BYTES = 512, 32, 4, 2**14
 
 class GymnasiumEnv(SteppedEnv):
     Settings = GymnasiumSettings
+    sample: Sample
 
     def __init__(self, settings: GymnasiumSettings, e: int, seating: Seating, purpose: Purpose) -> None:
         super().__init__(settings, e, seating, purpose)
         if purpose.centralized:
             raise SpecError("a centralised critic needs the state() of a PettingZoo environment. Use PPO.", "kind")
-        self.clock.copies = count = sum(seating.bodies().values()) * purpose.copies
-        self._check_count(count)
-        factory = Factory(settings, purpose.scoring)
-        self._stepper = (self._as_vector if self._suits_vector(factory, count) else self._as_copies)(factory, count)
+        bodies = sum(seating.bodies().values())
+        self._check_count(count := bodies * purpose.copies)
+        self._factory = factory = Factory(settings, purpose.scoring)
+        given = self._borrowed()
+        if not settings.was_tried and factory.is_function:
+            given = factory.call_function(count)
+        if self._suits_vector(count):
+            self._stepper = self._as_vector(
+                factory.vector(count, purpose.processes) if given is None else given, bodies
+            )
+        else:
+            self._stepper = self._as_copies(given, count)
+        self.clock.copies, copies = self._plan.count, self.purpose.copies
         start, spaces = 0, (self._plan.states, self._plan.actions)
-        for a, bodies in seating.bodies().items():
-            rows = self._stepper.rows[start : start + bodies * purpose.copies]
+        for a, slots in seating.bodies().items():
+            rows = self._stepper.rows[start : start + slots * copies]
             self.add_group(
-                Group(
-                    a, e, range(bodies), rows, *spaces, settings.name, self.clock, settings.info_keys, settings.frames
-                )
+                Group(a, e, range(slots), rows, *spaces, settings.name, self.clock, settings.info_keys, settings.frames)
             )
             start += len(rows)
-        self.at_once = self._chunk(factory)
+        self.at_once = self._chunk()
 
     def deal(self, seeds: Sequence[int]) -> None:
-        self._stepper.dealt = list(seeds)
+        self._stepper.deal(list(seeds))
 
-    def _chunk(self, factory: Factory) -> int:
-        if is_atari(factory.source):
+    @property
+    def can_leave_process(self) -> bool:
+        return not self._factory.only_vector
+
+    def _chunk(self) -> int:
+        if self.settings.is_isolated:
+            return 1
+        if is_atari(self._factory.source):
             return _IMAGE_CHUNK
-        if self._suits_vector(factory, _CARTPOLE_CHUNK):  # in any other vector, an episode may depend on its row
-            return _CARTPOLE_CHUNK if factory.vector_entry == _CARTPOLE_VECTOR else 1
+        if self._suits_vector(_CARTPOLE_CHUNK):  # in any other vector, an episode may depend on its row
+            return _CARTPOLE_CHUNK if self._factory.vector_entry == _CARTPOLE_VECTOR else 1
         return _IMAGE_CHUNK if self._stepper.rows.state[0].nbytes >= _IMAGE_BYTES else _CHUNK
 
     def _locate(self, copy: int) -> str:
@@ -68,8 +84,8 @@ class GymnasiumEnv(SteppedEnv):
             copy -= len(group.rows)
         return group.locate(copy)
 
-    def _suits_vector(self, factory: Factory, count: int) -> bool:
-        stepping = self.settings.stepping
+    def _suits_vector(self, count: int) -> bool:
+        factory, stepping = self._factory, self.settings.stepping
         if factory.only_vector and stepping in ("process", "workers"):
             raise SpecError(f"{factory.name} has only a vector entry point", "stepping")
         if stepping == "vector" and factory.vector_entry is None:
@@ -78,61 +94,96 @@ class GymnasiumEnv(SteppedEnv):
             if factory.wrappers:
                 raise SpecError("wrappers go around single copies, and a vector entry point has none", "wrappers")
             return factory.only_vector or not self.purpose.render_mode
-        if stepping != "auto" or factory.wrappers or self.purpose.render_mode:
+        if stepping != "auto" or factory.wrappers or self.purpose.render_mode or self.settings.is_isolated:
             return False
         return bool(factory.atari) or (
             factory.vector_entry == _CARTPOLE_VECTOR and not factory.kwargs and count >= _CARTPOLE_COPIES
         )
 
-    def _as_vector(self, factory: Factory, count: int) -> Vector:
-        env = factory.vector(count, self.purpose.processes)
-        observations, info = env.reset(seed=None if factory.atari else 0)  # a seed loads each ROM anew
+    def _as_vector(self, env: VectorEnv, bodies: int) -> Vector:
+        factory, borrowed = self._factory, self._borrowed() is not None
+        self._take_size(env.num_envs, bodies)
+        with under("name"), naming_reset_arguments():
+            observations, info = env.reset(seed=None if factory.atari else 0)  # a seed loads each ROM anew
         first = next(iterate(env.observation_space, observations)), row_info(info, 0)
-        self._draw_up(factory, count, env.single_observation_space, env.single_action_space, first)
-        self.stepping = "through its vector entry point"
+        self._draw_up(self._sample_of(env, first), env.num_envs, first)
+        self.stepping = "through its vector entry point" + self._about_turns()
         cartpole = factory.vector_entry == _CARTPOLE_VECTOR
         if cartpole:  # it checks every action again, in a fifth of its step
             env.unwrapped.action_space.contains = lambda x: True  # type: ignore[method-assign]
         if self.purpose.scoring:
-            return DealtVector(self._plan, self._plan.allocate(), env, factory() if cartpole else None)
-        return (CartPoleVector if cartpole else ReplayedVector)(self._plan, self._plan.allocate(), env)
+            return DealtVector(self._plan, self._plan.allocate(), env, borrowed, factory() if cartpole else None)
+        return (CartPoleVector if cartpole else ReplayedVector)(self._plan, self._plan.allocate(), env, borrowed)
 
-    def _as_copies(self, factory: Factory, count: int) -> Copies | Pool:
-        stepping = self.settings.stepping
-        processes = count_processes(stepping, self.purpose.processes, count, bool(self.purpose.render_mode))
-        with closing(factory()) as probe:
-            self._draw_up(factory, count, probe.observation_space, probe.action_space, probe.reset(seed=0))
-            self._choose_render_mode(probe.metadata)
-            if stepping == "auto" and processes > 1 and not self._suits_workers(probe, count):
-                processes = 1
-        self.stepping = "in this process" if processes == 1 else f"in {processes} processes"
-        if processes > 1:
-            return Pool(self._plan, processes)
-        return self._plan.stepper(self._plan.allocate(), 0, count, self._render_mode)
+    def _take_size(self, size: int, bodies: int) -> None:
+        """A function may decide for itself how many copies its vector environment has."""
+        if size == bodies * self.purpose.copies:
+            return
+        if self.purpose.scoring or size % bodies or (self.purpose.copies > 1 and not self.purpose.evaluation):
+            raise SpecError(
+                f"{self.settings.name} makes {size} copies, and {bodies * self.purpose.copies} are needed. "
+                "Give the function a num_envs parameter, and have it make that many.",
+                "name",
+            )
+        self.purpose = replace(self.purpose, copies=size // bodies)
 
-    def _draw_up(self, factory: Factory, count: int, observations: Any, actions: Any, first: Any) -> None:
-        """Plan the rows, from the spaces and from what one copy's first `reset` returned."""
+    def _as_copies(self, given: gymnasium.Env | None, count: int) -> Any:
+        self._check_only_copy(count)
+        sample, first = self.settings.findings.sample, None
+        if sample is None:
+            with ExitStack() as stack:
+                spare = self._factory() if given is None else given
+                stack.callback(spare.close)
+                with under("name"), naming_reset_arguments():
+                    first = spare.reset(seed=0)
+                sample = self._sample_of(spare, first)
+                self._draw_up(sample, count, first)
+                # A second construction is what may fail, so an environment that is on trial keeps its first copy.
+                given = spare if self.purpose.probing else None
+                if self.purpose.probing:
+                    stack.pop_all()
+        else:
+            self._draw_up(sample, count, None)
+        self._choose_render_mode(sample.metadata)
+        return self._make_stepper(self._plan, self._count_processes(count, partial(self._suits_workers, count)), given)
+
+    def _sample_of(self, env: Any, first: Any) -> Sample:
+        """From the spaces, and from what the first `reset` returned."""
+        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
+            problem = f"its reset should return (observation, info), but returned a {type(first).__name__}"
+            raise SpecError(problem, "name")
+        vector = isinstance(env, VectorEnv)
+        observations, actions = (
+            (env.single_observation_space, env.single_action_space)
+            if vector
+            else (env.observation_space, env.action_space)
+        )
+        informed = "info" in self.settings.mask_sources and MASK in first[1]
         with under("name"):
-            if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
-                raise SpecError(f"its reset should return (observation, info), but returned a {type(first).__name__}")
-            states, codec = StateCodec(observations), ActionCodec(actions)
-            masked = "action_mask" in first[1] and bool(codec.branches)
-            lives = bool(factory.atari) and self.settings.life_loss_info and not self.purpose.evaluation
-            reader = InfoReader(self.settings.info_keys, codec, masked, lives)
-            self._plan = Blueprint(factory, states, codec, reader, count, self.purpose.evaluation, self.purpose.seed)
+            masked = has_choices(actions) and (informed or isinstance(env, MaskInInfo | VectorMaskInInfo))
+        return Sample(observations, actions, masked, display_metadata(env), vector)
+
+    def _draw_up(self, sample: Sample, count: int, first: Any) -> None:
+        """Plan the rows, and check that what a `first` reset returned fits them."""
+        settings, purpose, self.sample = self.settings, self.purpose, sample
+        with under("name"):
+            has_mask = shows_mask(sample.observation_space, sample.action_space, settings.mask_sources)
+            states = StateCodec(sample.observation_space, has_mask, settings.byte_scaling)
+            actions = ActionCodec(sample.action_space)
+            lives = bool(self._factory.atari) and settings.life_loss_info and not purpose.evaluation
+            reader = InfoReader(settings.info_keys, actions, sample.masked, lives, "info" in settings.mask_sources)
+            self._plan = Blueprint(self._factory, states, actions, reader, count, purpose.evaluation, purpose.seed)
             try:
-                states.check(first[0])
-                reader.read(first[1], replace(self._plan, count=1).allocate(), 0)
+                if first:
+                    states.check(first[0])
+                    reader.read(first[1], replace(self._plan, count=1).allocate(), 0)
             except RunError as error:
                 raise SpecError(f"after a reset, {error}") from None
 
-    def _suits_workers(self, probe: gymnasium.Env, count: int) -> bool:
+    def _suits_workers(self, count: int) -> bool:
         if self._plan.info.masked:
             return False  # only legal actions may be tried, and such games are quick
-        probe.action_space.seed(0)
-        actions = iter([probe.action_space.sample() for _ in range(20)])
-        return self._worth_workers(
-            lambda: probe.reset(seed=0),
-            lambda: any(probe.step(next(actions))[2:-1]),
-            count,
-        )
+        with closing(self._factory()) as spare:
+            spare.action_space.seed(0)
+            actions = iter([spare.action_space.sample() for _ in range(20)])
+            return self._worth_workers(lambda: spare.reset(seed=0), lambda: any(spare.step(next(actions))[2:-1]), count)

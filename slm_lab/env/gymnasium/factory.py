@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -14,12 +14,24 @@ from gymnasium.vector import VectorEnv
 from slm_lab.env.arguments import check_arguments, is_gymnasiums
 from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.lookup import find_env
+from slm_lab.env.gymnasium.masks import vector_with_masks, with_masks
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
+from slm_lab.env.registrations import WorkerRegistrations, package_of
 from slm_lab.spec.errors import Key, SpecError, under
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 # `gymnasium.make` takes these itself.
 _FOR_MAKE = ("max_episode_steps", "disable_env_checker")
+
+
+class Sample(NamedTuple):
+    """What one copy shows."""
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    masked: bool
+    metadata: dict[str, Any]
+    is_vector: bool
 
 
 class Factory:
@@ -28,6 +40,10 @@ class Factory:
     def __init__(self, settings: GymnasiumSettings, repeats_seeds: bool = False) -> None:
         self.name, self.kwargs, self.max_t = settings.name, settings.kwargs, settings.max_t
         self.source = find_env(settings.name)
+        self.registrations = WorkerRegistrations(settings.model_dump())
+        self._mask_sources, self._reports_ends = settings.mask_sources, bool(settings.info_keys)
+        self.is_function = not isinstance(self.source, EnvSpec | type)  # only calling it tells what it makes
+        sample = settings.findings.sample
         if atari.is_atari(self.source) and isinstance(skips := self.kwargs.get("frameskip"), list):
             self.kwargs = self.kwargs | {"frameskip": tuple(skips)}  # a range, which JSON can give only as a list
         self.atari: dict[str, Any] | None = None  # the arguments of preprocessed Atari
@@ -36,7 +52,7 @@ class Factory:
         self.vector_entry: Any
         if isinstance(self.source, EnvSpec):
             single, self.vector_entry = self.source.entry_point, self.source.vector_entry_point
-        elif isinstance(self.source, type) and issubclass(self.source, VectorEnv):
+        elif (sample and sample.is_vector) or (isinstance(self.source, type) and issubclass(self.source, VectorEnv)):
             single, self.vector_entry = None, self.source
         else:
             single, self.vector_entry = self.source, None
@@ -57,10 +73,12 @@ class Factory:
             for key, value in self.kwargs.items()
             if not (isinstance(self.source, EnvSpec) and key in _FOR_MAKE)
         }
+        parameters = inspect.signature(constructor).parameters
+        self._sized = "num_envs" in parameters if self.is_function else self._entry is self.vector_entry
         with under("kwargs"):
-            check_arguments(
-                self.name, constructor, registered | own | ({"num_envs": 1} if self._entry is self.vector_entry else {})
-            )
+            check_arguments(self.name, constructor, registered | own | ({"num_envs": 1} if self._sized else {}))
+        # Gymnasium's own environments keep nothing through a seeded reset, so their attributes need not be followed.
+        self.tracked = bool(settings.wrappers) or package_of(self._entry) not in ("gymnasium", "ale_py")
         self.wrappers = []
         for index, wrapper in enumerate(settings.wrappers):
             with under("wrappers", index):
@@ -72,7 +90,7 @@ class Factory:
         kwargs: Any = copy.deepcopy(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
         env: gymnasium.Env
         if self.atari:
-            env = atari.SingleAtari(self.atari)
+            env = atari.SingleAtari(self.atari, self._reports_ends)
             env = gymnasium.wrappers.HumanRendering(env) if render_mode == "human" else env
         elif isinstance(self.source, EnvSpec):
             unlimited = {"max_episode_steps": -1} if self.max_t else {}
@@ -82,6 +100,19 @@ class Factory:
                 atari.remember_loads(env.unwrapped, self._consoles)
         else:
             env = self.source(**kwargs)
+        return self._dressed(env)
+
+    def call_function(self, count: int) -> gymnasium.Env | VectorEnv:
+        """What a function makes: a single copy, or a vector of `count` if it takes a `num_envs`."""
+        assert not isinstance(self.source, EnvSpec)
+        made = self.source(**copy.deepcopy(self.kwargs) | ({"num_envs": count} if self._sized else {}))
+        if not isinstance(made, VectorEnv):
+            return self._dressed(made)
+        self.only_vector, self.vector_entry = True, self.source
+        return vector_with_masks(made, self._mask_sources)
+
+    def _dressed(self, env: Any) -> gymnasium.Env:
+        """A new copy in its wrappers."""
         if type(env).__module__.startswith("pettingzoo") or hasattr(env, "possible_agents"):
             raise SpecError(f'{self.name} is a PettingZoo environment. Add "kind": "pettingzoo".', "name")
         if not isinstance(env, gymnasium.Env):
@@ -94,17 +125,21 @@ class Factory:
         for index, (wrapper, arguments) in enumerate(self.wrappers):
             with _blaming(wrapper, wrapper.__name__, "wrappers", index):
                 env = wrapper(env, **copy.deepcopy(arguments))
-        return gymnasium.wrappers.TimeLimit(env, self.max_t) if self.max_t else env
+        with under("name"):
+            return with_masks(gymnasium.wrappers.TimeLimit(env, self.max_t) if self.max_t else env, self._mask_sources)
 
     def vector(self, count: int, threads: int) -> VectorEnv:
         if self.atari:
-            return atari.vector(count, threads, self.atari)
+            return atari.vector(count, threads, self.atari, self._reports_ends)
         kwargs: Any = copy.deepcopy(self.kwargs) | ({"max_episode_steps": self.max_t} if self.max_t else {})
         if isinstance(self.source, EnvSpec):
-            return gymnasium.make_vec(self.source, count, "vector_entry_point", **kwargs)
-        with under("max_t"):
-            check_arguments(self.name, self.source, kwargs | {"num_envs": count})
-        return self.source(num_envs=count, **kwargs)
+            env = gymnasium.make_vec(self.source, count, "vector_entry_point", **kwargs)
+        else:
+            kwargs |= {"num_envs": count} if self._sized else {}
+            with under("max_t"):
+                check_arguments(self.name, self.source, kwargs)
+            env = self.source(**kwargs)
+        return vector_with_masks(env, self._mask_sources)
 
     @contextmanager
     def _naming_the_extra(self) -> Iterator[None]:

@@ -9,9 +9,11 @@ import numpy as np
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.lookup import find_env
+from slm_lab.env.registrations import STOCK_PACKAGES, package_of
+from slm_lab.env.settings import SteppedSettings
 from slm_lab.spec.errors import SpecError, show, suggest, under
 from slm_lab.spec.registry import import_object
-from slm_lab.spec.settings import Settings
+from slm_lab.spec.settings import Arguments, Settings
 
 # Each copy of these would keep statistics of its own, and evaluation others again.
 _REPLACED = {
@@ -25,8 +27,8 @@ class WrapperSettings(Settings):
     """A wrapper's name alone, or an object with its name and arguments."""
 
     name: str
-    """A class of `gymnasium.wrappers`, or `module:Class`."""
-    kwargs: dict[str, Any] = {}
+    """A class of `gymnasium.wrappers`, `module:Class` or `module.Class`."""
+    kwargs: Arguments = {}
     """Its arguments after the environment. They may also stand beside `name`."""
 
     @classmethod
@@ -41,17 +43,17 @@ class WrapperSettings(Settings):
         return own | {"kwargs": block}
 
     def find(self) -> Any:
-        name = self.name.removeprefix("gymnasium.wrappers.").removeprefix("gymnasium.wrappers:")
-        if ":" in name:
-            return import_object(name)
-        if name in _REPLACED:
+        module, _, name = self.name.rpartition(":" if ":" in self.name else ".")
+        if name in _REPLACED and package_of(module) in ("", "gymnasium"):
             raise SpecError(f"{name} would give wrong results here. {_REPLACED[name]}.")
+        if module not in ("", "gymnasium.wrappers"):
+            return import_object(f"{module}:{name}")
         if name not in gymnasium.wrappers.__all__:
             raise SpecError(f"unknown wrapper {show(name)}. {suggest(name, gymnasium.wrappers.__all__)}")
         return getattr(gymnasium.wrappers, name)
 
 
-class GymnasiumSettings(EnvSettings):
+class GymnasiumSettings(SteppedSettings):
     __doc__ = EnvSettings.__doc__
 
     wrappers: list[WrapperSettings] = []
@@ -70,11 +72,20 @@ class GymnasiumSettings(EnvSettings):
             return super().rewrite(block)
         with under("name"):
             source = find_env(block["name"])
+        if atari.is_atari(source):
+            block = {"scale_bytes": "all", **block}  # the console's RAM too spans all 256 values
         if not atari.is_atari(source) or block.get("preprocess", "standard") != "standard":
             return super().rewrite(block)
         if isinstance(size := block.pop("image_downsize", None), list) and len(size) == 2:  # SLM Lab 4's spelling
             block["img_width"], block["img_height"] = size
         return super().rewrite({"reward_scale": "sign", **block, "frame_op_len": block.get("frame_op_len") or 4})
+
+    @property
+    def is_stock(self) -> bool:
+        source = find_env(self.name)
+        entry = getattr(source, "entry_point", None) or getattr(source, "vector_entry_point", source)
+        modules = [wrapper.name if set(wrapper.name) & set(":.") else "gymnasium" for wrapper in self.wrappers]
+        return all(package_of(code) in STOCK_PACKAGES for code in (entry, *modules))
 
     def is_standard_atari(self) -> bool:
         return self.preprocess == "standard" and atari.is_atari(find_env(self.name))

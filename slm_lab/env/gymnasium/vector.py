@@ -1,5 +1,6 @@
 """Stepping copies through an environment's own vector entry point, in any of Gymnasium's autoreset modes."""
 
+import logging
 import zlib
 from typing import Any
 
@@ -7,13 +8,17 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from slm_lab.env.base import Resumption
+from slm_lab.env.findings import Findings
 from slm_lab.env.gymnasium.copies import Blueprint
+from slm_lab.env.info import as_reward, is_missing_at_end
 from slm_lab.env.tape import MAX_STEPS, Tape
 from slm_lab.space.rows import ORDINARY, Rows
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import SpecError
 
-_ALL = slice(None)
+log = logging.getLogger(__name__)
+
 _TAPE_BYTES = 2**26
 
 
@@ -27,12 +32,15 @@ def row_info(info: dict[str, Any], row: int) -> dict[str, Any]:
 
 
 class Vector:
-    """With next-step autoreset, a row spends a tick on its reset. It is then not due, and that is no frame."""
+    """With next-step autoreset, a row spends a tick on its reset. It is then not due, and that is no frame.
 
-    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv) -> None:
+    An environment that is `borrowed` from training is left open.
+    """
+
+    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv, borrowed: bool) -> None:
         if "autoreset_mode" not in env.metadata:
             raise SpecError('the vector environment does not say how it resets: set metadata["autoreset_mode"]', "name")
-        self.plan, self.rows, self.env = plan, rows, env
+        self.plan, self.rows, self.env, self._borrowed = plan, rows, env, borrowed
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._resetting = 0  # how many rows will spend the next tick on a reset
 
@@ -45,6 +53,8 @@ class Vector:
     def step(self) -> int:
         rows, frames = self.rows, len(self.rows) - self._resetting
         observations, rewards, terminated, truncated, info = self.env.step(self.plan.actions.decode_batch(rows.action))
+        if type(rewards) is not np.ndarray or rewards.ndim != 1:
+            rewards = [as_reward(reward) for reward in rewards]
         rows.reward[:], rows.terminated[:], rows.truncated[:] = rewards, terminated, truncated
         if self._resetting:
             rows.reward[~rows.due] = 0
@@ -56,10 +66,13 @@ class Vector:
 
         if self._mode is AutoresetMode.SAME_STEP:
             for row in ended:
-                self.plan.states.write(rows.final["state"], row, info["final_obs"][row])
+                if is_missing_at_end(info["final_obs"][row], terminated[row]):
+                    rows.final["state"][row] = rows.state[row]
+                else:
+                    self.plan.states.write(rows.final["state"], row, info["final_obs"][row])
             self._read_final(ended, info.get("final_info", {}))
         else:
-            self.plan.states.write(rows.final["state"], _ALL, observations)
+            self.plan.states.write_batch(rows.final["state"], observations)
             self._read_final(ended, info)
         if self._mode is AutoresetMode.NEXT_STEP:
             rows.due[ended], self._resetting = False, len(ended)
@@ -67,17 +80,28 @@ class Vector:
             mask = rows.terminated | rows.truncated
             self._read(np.flatnonzero(~mask), info)
             observations, info = self.env.reset(options={"reset_mask": mask})
-            self.plan.states.write(rows.state, _ALL, observations)
+            self.plan.states.write_batch(rows.state, observations)
             self._read(ended, info)
         else:
             self._observe(observations, info)
         return frames
 
+    def carried(self) -> list[Any]:
+        """Nothing: it is replayed from its start."""
+        return []
+
+    def take_carried(self, carried: list[Any]) -> None:
+        pass
+
+    def first_env(self) -> VectorEnv:
+        return self.env
+
     def close(self) -> None:
-        self.env.close()
+        if not self._borrowed:
+            self.env.close()
 
     def _observe(self, observations: Any, info: dict[str, Any]) -> None:
-        self.plan.states.write(self.rows.state, _ALL, observations)
+        self.plan.states.write_batch(self.rows.state, observations)
         if self.plan.info.needed:
             self._read(np.flatnonzero(self.rows.due), info)
 
@@ -99,26 +123,29 @@ class CartPoleVector(Vector):
         env = self.env.unwrapped
         return [{name: getattr(env, name) for name in self._STATE} | {"rng": env.np_random, "due": self.rows.due}]
 
-    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str]:
+    def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
         self.reset(seed)
         for name in self._STATE:
             setattr(self.env.unwrapped, name, tracks[0][name].copy())
         self.env.unwrapped.np_random.bit_generator.state = tracks[0]["rng"]
         self._resetting = int(np.count_nonzero(~tracks[0]["due"]))
-        return []
+        return [Resumption(True)]
 
 
 class DealtVector(Vector):
-    """The first rows play one episode each, from the seeds in `dealt`. What the others go on to do is hidden.
+    """The first rows play one episode each, from the seeds that they are dealt. What the others go on to do is hidden.
 
     CartPole's rows share one generator, so they take their first states from a `single` copy.
     """
 
-    dealt: list[int]
-
-    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv, single: gymnasium.Env | None) -> None:
-        super().__init__(plan, rows, env)
+    def __init__(
+        self, plan: Blueprint, rows: Rows, env: VectorEnv, borrowed: bool, single: gymnasium.Env | None
+    ) -> None:
+        super().__init__(plan, rows, env, borrowed)
         self._single: Any = single
+
+    def deal(self, seeds: list[int]) -> None:
+        self.dealt = seeds
 
     def reset(self, seed: int) -> None:
         rows, seeds = self.rows, np.resize(self.dealt, len(self.rows))
@@ -141,8 +168,8 @@ class DealtVector(Vector):
 class ReplayedVector(Vector):
     """Comes back by replay. ale-py's can reset single rows with a seed, and any other has one anchor: its start."""
 
-    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv) -> None:
-        super().__init__(plan, rows, env)
+    def __init__(self, plan: Blueprint, rows: Rows, env: VectorEnv, borrowed: bool) -> None:
+        super().__init__(plan, rows, env, borrowed)
         self._anchoring, self._seed = bool(plan.factory.atari) and not plan.one_episode, 0
         limit = MAX_STEPS if self._anchoring else _TAPE_BYTES // (rows.action.nbytes + rows.reward.nbytes)
         self._tape = Tape(rows.action, rows.reward, 0 if plan.one_episode else limit)
@@ -163,10 +190,18 @@ class ReplayedVector(Vector):
         states = zip(self._tape.tracks(), self.rows.state, strict=True)
         return [track | {"seen": zlib.crc32(state.tobytes())} for track, state in states]
 
-    def replay(self, seed: int, tracks: list[dict[str, Any]]) -> list[str] | None:
+    def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
         self.reset(seed)
         if not (recorded := self._tape.load(tracks)):
-            return None
+            return [Resumption(False, "it has played too long to replay")]
+        try:
+            if self._repeats(tracks, recorded):
+                return [Resumption(True)]
+        except Exception:  # the same actions may be illegal in an episode that went another way
+            log.debug("A replay failed", exc_info=True)
+        return [Resumption(False, "it did not repeat itself in a replay")]
+
+    def _repeats(self, tracks: list[dict[str, Any]], recorded: tuple[np.ndarray, np.ndarray]) -> bool:
         anchors, first = self._tape.anchors.copy(), int(self._tape.anchors.min())
         if first:
             self._anchor(anchors == first, first)
@@ -174,10 +209,10 @@ class ReplayedVector(Vector):
             self.rows.action[...] = actions  # a row whose anchor is still to come plays something meaningless
             Vector.step(self)
             if (self.rows.reward != rewards)[anchors <= tick].any():
-                return None
+                return False
             self._anchor(anchors == tick + 1, tick + 1)
         seen = [zlib.crc32(state.tobytes()) for state in self.rows.state]
-        return [] if seen == [track["seen"] for track in tracks] else None
+        return seen == [track["seen"] for track in tracks]
 
     def _anchor(self, chosen: np.ndarray, tick: int) -> None:
         rows = np.flatnonzero(chosen)

@@ -1,11 +1,13 @@
 """One copy of a PettingZoo environment. Both of its APIs give the same kind of news."""
 
 import copy
-from collections.abc import Hashable
+import inspect
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
+from slm_lab.env.info import MASK_METHOD, naming_reset_arguments
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError
 
@@ -19,19 +21,23 @@ class News(NamedTuple):
     terminated: bool
     truncated: bool
     info: dict[str, Any]
+    mask: Any = None  # what the environment's `action_masks` gives for the seat
 
 
 class Game:
     """`due` is the news of the seats that are to act. When it is empty, the game is over."""
 
-    def __init__(self, env: Any, max_t: int | None) -> None:
+    def __init__(self, env: Any, max_t: int | None, asks_for_masks: bool) -> None:
         self.env, self._max_t = env, max_t
+        self._mask_holder = _mask_holder(env) if asks_for_masks else None
         self.due: list[News] = []
         self._t = 0
 
     def begin(self, seed: int | None = None) -> None:
         self._t = 0
-        self._reset(seed)
+        with naming_reset_arguments():
+            self._reset(seed)
+        self._ask_for_masks()
         if not self.due:
             raise RunError("no seat can act after a reset")
         for index, seat in enumerate(self.env.agents if seed is not None else ()):
@@ -44,7 +50,21 @@ class Game:
         if self._t == self._max_t:
             ended += [news._replace(truncated=True) for news in self._seated()]
             self.due = []
+        self._ask_for_masks()
         return ended
+
+    def _ask_for_masks(self) -> None:
+        """`action_masks` may take a seat, give a dict of all seats' masks, or give the mask for the current turn."""
+        if self._mask_holder is None or not self.due:
+            return
+        found = getattr(self._mask_holder, MASK_METHOD)
+        if callable(found) and inspect.signature(found).parameters:
+            masks = [found(news.seat) for news in self.due]
+        else:
+            found = found() if callable(found) else found
+            by_seat = isinstance(found, Mapping) and self.due[0].seat in found
+            masks = [found[news.seat] if by_seat else found for news in self.due]
+        self.due = [news._replace(mask=mask) for news, mask in zip(self.due, masks, strict=True)]
 
     def _reset(self, seed: int | None) -> None:
         raise NotImplementedError
@@ -129,8 +149,16 @@ class TurnGame(Game):
         ]
 
 
-def new_game(env: Any, max_t: int | None) -> Game:
-    return (ParallelGame if isinstance(env, ParallelEnv) else TurnGame)(env, max_t)
+def new_game(env: Any, max_t: int | None, asks_for_masks: bool) -> Game:
+    return (ParallelGame if isinstance(env, ParallelEnv) else TurnGame)(env, max_t, asks_for_masks)
+
+
+def _mask_holder(env: Any) -> Any:
+    """The outermost wrapper that has `action_masks`, or else the environment itself if that has."""
+    while env is not None and not (hasattr(type(env), MASK_METHOD) or MASK_METHOD in vars(env)):
+        inner = vars(env).get("env", vars(env).get("aec_env"))
+        env = inner if isinstance(inner, AECEnv | ParallelEnv) else None
+    return env
 
 
 def _of(observations: dict[Hashable, Any], seat: Hashable) -> Any:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from slm_lab.env.info import InfoReader
+from slm_lab.env.info import InfoReader, MaskJoiner, shows_mask
+from slm_lab.env.settings import SteppedSettings
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.layout import MAX_BODIES
-from slm_lab.space.observations import MASK, StateCodec
+from slm_lab.space.observations import StateCodec
 from slm_lab.space.portable import pack_space, unpack_space
 from slm_lab.space.roster import Roster
 from slm_lab.space.rows import Allocator, Extras, Rows
@@ -24,13 +24,13 @@ class Kind:
 
     def __init__(self, a: int, observations: Any, actions: Any, shared: "Kinds") -> None:
         self.a, self.actions = a, ActionCodec(actions)
-        discrete = bool(self.actions.branches)
-        self.states = StateCodec(
-            observations, discrete and isinstance(observations, spaces.Dict) and MASK in observations.spaces
-        )
-        self.info = InfoReader(
-            shared.info_keys, self.actions, self.states.has_mask or (discrete and shared.masked), False
-        )
+        settings = shared.settings
+        has_mask = shows_mask(observations, actions, settings.mask_sources)
+        self.states = StateCodec(observations, has_mask, settings.byte_scaling)
+        self.reads_info = "info" in settings.mask_sources
+        masked = has_mask or (shared.masked and bool(self.actions.branches))
+        self.info = InfoReader(settings.info_keys, self.actions, masked, False, self.reads_info)
+        self.join_masks = MaskJoiner(actions).join
         self.global_states = shared.global_states if a in shared.centralized else None
 
     def allocate(self, count: int, zeros: Allocator = np.zeros) -> Rows:
@@ -43,8 +43,8 @@ class Kind:
 class Kinds:
     """The kinds of seat that have been met, and what is needed to describe another."""
 
-    info_keys: list[str]
-    masked: bool  # whether infos hold action masks
+    settings: SteppedSettings
+    masked: bool  # whether infos or a method give action masks
     global_states: StateCodec | None
     centralized: frozenset[int]  # the agents that are shown the global state
     met: list[Kind] = field(default_factory=list)

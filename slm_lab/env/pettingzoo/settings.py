@@ -4,17 +4,20 @@ import contextlib
 import copy
 import importlib
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from slm_lab.env.arguments import check_arguments
 from slm_lab.env.base import EnvSettings
+from slm_lab.env.registrations import STOCK_PACKAGES, WorkerRegistrations, package_of
+from slm_lab.env.settings import SteppedSettings
 from slm_lab.spec.errors import SpecError, nearest, show, under
 from slm_lab.spec.registry import import_object, import_user_module
 
 _EXTRA = 'needs an extra: pip install ".[pettingzoo]"'
 
 
-class PettingZooSettings(EnvSettings):
+class PettingZooSettings(SteppedSettings):
     __doc__ = EnvSettings.__doc__
 
     api: Literal["auto", "parallel", "aec"] = "auto"
@@ -22,12 +25,27 @@ class PettingZooSettings(EnvSettings):
     stepping: Literal["auto", "process", "workers"] = "auto"
     """Step the copies in this process, or in workers too."""
 
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        """An id gets its latest version, so that the recorded spec still means the same game after an upgrade."""
+        if isinstance(name := block.get("name"), str) and find_spec("pettingzoo"):
+            with under("name"):
+                entries = _registered(name)
+            if entries:
+                block["name"] = name.removesuffix(name.rpartition(":")[2]) + next(iter(entries.values())).id
+        return super().rewrite(block)
+
+    @property
+    def is_stock(self) -> bool:
+        with under("name"):
+            return package_of(_find(self.name, self.api)[0]) in STOCK_PACKAGES
+
 
 class Factory:
     """Makes one copy. It holds no names to look up, so it can be sent to a worker."""
 
     def __init__(self, settings: PettingZooSettings) -> None:
-        self.name = settings.name
+        self.name, self.registrations = settings.name, WorkerRegistrations(settings.model_dump())
         with under("name"):
             self._maker, registered = _find(settings.name, settings.api)
         self._kwargs = registered | settings.kwargs
@@ -40,7 +58,7 @@ class Factory:
         try:
             env = self._maker(**copy.deepcopy(self._kwargs) | ({"render_mode": render_mode} if render_mode else {}))
         except (TypeError, ValueError, AssertionError) as error:
-            if str(getattr(self._maker, "__module__", "")).split(".")[0] not in ("pettingzoo", "mpe2"):
+            if package_of(self._maker) not in ("pettingzoo", "mpe2"):
                 raise  # the user's own code keeps its traceback
             raise SpecError(
                 f"{self.name} cannot be built like this ({type(error).__name__}: {error})", "kwargs"
@@ -50,6 +68,24 @@ class Factory:
         return env
 
 
+def _registered(name: str) -> dict[str, Any]:
+    """The registry entry that a name means, for each API that has one. An id with no version means the latest."""
+    import pettingzoo
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    module_name, _, key = name.rpartition(":")
+    if module_name and hasattr(import_user_module(module_name), key):
+        return {}
+    if key.startswith("mpe/"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("mpe2")  # it registers its own ids
+    entries = {}
+    for api in ("parallel", "aec"):
+        with contextlib.suppress(PettingZooRegistryError):
+            entries[api] = pettingzoo.spec(api, key)
+    return entries
+
+
 def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The class or factory that a name means, and the arguments that it is registered with."""
     try:
@@ -57,14 +93,7 @@ def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
     except ImportError:
         raise SpecError(f"PettingZoo {_EXTRA}") from None
     module_name, _, key = name.rpartition(":")
-    if module_name:
-        import_user_module(module_name)
-    elif key.startswith("mpe/"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("mpe2")  # it registers its own ids
-    registries = {"parallel": pettingzoo.parallel_registry, "aec": pettingzoo.aec_registry}
-    known = key.replace("_v", "-v") if key.replace("_v", "-v") in pettingzoo.aec_registry else key
-    offered = [kind for kind, registry in registries.items() if known in registry]
+    offered = _registered(name)
     if module_name and not offered:
         if api != "auto":
             raise SpecError(f"{name} decides for itself how seats act. Remove env.api.")
@@ -79,7 +108,7 @@ def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
         raise SpecError(f"unknown environment {show(name)}. {advice}")
     if api not in ("auto", *offered):
         raise SpecError(f"{name} has no {api} form. Remove env.api.")
-    entry = registries[offered[0] if api == "auto" else api][known]
+    entry = offered[next(iter(offered)) if api == "auto" else api]
     arguments = entry.kwargs | ({"max_cycles": entry.max_cycles} if entry.max_cycles else {})
     if not isinstance(entry.entry_point, str):
         return entry.entry_point, arguments

@@ -39,11 +39,17 @@ class MinariRecording(Recording):
             encoded = np.zeros((count + 1, *states.shape), states.dtype)
             infos, place = episode.infos or {}, f"episode {episode.id} of {self.path}"
             try:
-                states.write(encoded, slice(None), episode.observations)
-                masks = np.array(infos[MASK], bool).reshape(count + 1, -1) if MASK in infos else None
-            except (ValueError, TypeError):
-                raise RunError(f"{place} has {count} steps, so it needs {count + 1} observations and masks") from None
+                states.write_batch(encoded, episode.observations)
+                given = infos.get(MASK, episode.observations[MASK] if states.has_mask else None)
+                masks = None if given is None else np.array(given, bool).reshape(count + 1, -1)
+            except (ValueError, TypeError, RunError) as error:
+                needs = f"{count + 1} observations and masks that fit its spaces"
+                raise RunError(f"{place} has {count} steps, so it needs {needs}: {error}") from None
+            rewards, terminations = np.reshape(episode.rewards, (count, -1)), np.asarray(episode.terminations)
+            if rewards.shape[1] != 1:
+                raise RunError(f"{place} has rewards of shape {np.shape(episode.rewards)}. Each must be one number.")
             if masks is not None:
                 masks[-1] |= not masks[-1].any()  # nothing need be legal at the end
             chosen = actions.encode_batch(episode.actions)
-            yield Steps(encoded, masks, chosen, episode.rewards, bool(episode.terminations[-1]), infos.get("lives"))
+            lives = np.ravel(infos["lives"]) if "lives" in infos else None
+            yield Steps(encoded, masks, chosen, rewards[:, 0], bool(terminations[-1].all()), lives)

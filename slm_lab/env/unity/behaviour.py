@@ -61,7 +61,7 @@ class Behaviour:
         except (ValueError, IndexError, OSError, UnityObservationException) as error:
             raise RunError(f"the observations of {self.name} do not fit {self.states.space}: {error}") from None
         state = np.zeros((len(agents), *self.states.shape), self.states.dtype)
-        self.states.write(state, slice(None), batches if len(batches) > 1 else batches[0])
+        self.states.write_batch(state, batches if len(batches) > 1 else batches[0])
         return {"state": state, "mask": self._masks(agents)} if self.extras else {"state": state}
 
     def split(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

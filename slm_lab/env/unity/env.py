@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slm_lab.env.base import Env, Purpose
+from slm_lab.env.base import Env, Purpose, Resumption
 from slm_lab.env.unity import compat
 from slm_lab.env.unity.settings import UnitySettings
 from slm_lab.space.aeb_space import StepSpace
@@ -117,7 +117,7 @@ class UnityEnv(Env):
     def get_state(self) -> dict[str, Any]:
         return {"behaviours": list(self._behaviours.values()), "blocks": self._blocks}
 
-    def set_state(self, state: dict[str, Any]) -> bool:
+    def set_state(self, state: dict[str, Any]) -> Resumption:
         if state["blocks"][: len(self._blocks)] != self._blocks:
             raise RunError(
                 f"{self.locate()}: the scene starts with the agents {show(self._blocks)}, "
@@ -127,7 +127,7 @@ class UnityEnv(Env):
             self._add_behaviour(a, description)
         for name, bodies in state["blocks"][len(self._blocks) :]:
             self._add_bodies(name, bodies)
-        return False
+        return Resumption(False, "a Unity scene cannot be saved")
 
     def _launch(self, seeds: list[int]) -> None:
         for copy, seed in enumerate(seeds):

@@ -33,13 +33,12 @@ Report = dict[str, Any]  # for each behaviour, its agents' AgentInfoProto messag
 class _Protocol(UnityEnvironment):
     """A `UnityEnvironment` on the lab's server. It shakes hands and writes the messages that go to the player."""
 
-    def __init__(self, server: Server, seed: int, channels: list[Any]) -> None:
+    def __init__(self, server: Server, seed: int, channels: list[Any], num_areas: int) -> None:
         self._server = server
         try:
             # Given an analytics channel, it does not fill one of its own with facts about this machine.
-            super().__init__(
-                None, 0, server.port, seed, side_channels=[*channels, DefaultTrainingAnalyticsSideChannel()]
-            )
+            channels = [*channels, DefaultTrainingAnalyticsSideChannel()]
+            super().__init__(None, 0, server.port, seed, side_channels=channels, num_areas=num_areas)
         finally:
             atexit.unregister(self._close)
 
@@ -81,6 +80,8 @@ class Player:
         self._process: PlayerProcess | None = None
         self._busy = False  # it has not answered the latest command
         self._closed = False
+        self._playing: set[int] = set()  # the ids of the agents that have an open episode
+        self._interrupted: set[int] = set()  # those that had one at a reset, and have not reported since
         executable = None if settings.exclusive else find_player(settings.name)
         self._server = Server(0 if executable else settings.port, settings.timeout, self._ending)
         self.port = self._server.port
@@ -90,8 +91,14 @@ class Player:
             log.warning("Press Play in the Unity editor. The lab is waiting for it on %s:%d.", HOST, self.port)
 
     def reset(self) -> None:
+        """A reward waits for its agent's next report, and a reset brings no closing one. So it may arrive afterwards.
+
+        It belongs to the episode which the reset has ended. Unity's own trainer drops it too.
+        """
+        self._interrupted, self._playing = self._interrupted | self._playing, set()
         with self._explaining():
-            self._protocol = self._protocol or _Protocol(self._server, self._seed, self._channels())
+            if not self._protocol:
+                self._protocol = _Protocol(self._server, self._seed, self._channels(), self.settings.num_areas)
         self._send(self._protocol.reset_input(), "during a reset")
 
     def step(self, actions: Mapping[str, tuple[Any, Any]]) -> None:
@@ -106,7 +113,13 @@ class Player:
         for behaviour in output.rl_initialization_output.brain_parameters:
             self._behaviours[behaviour.brain_name] = behaviour
         agents = output.rl_output.agentInfos
-        return {name: agents[name].value for name in sorted(agents) if agents[name].value}
+        report = {name: agents[name].value for name in sorted(agents) if agents[name].value}
+        for agent in (agent for of_behaviour in report.values() for agent in of_behaviour):
+            if agent.id in self._interrupted:
+                self._interrupted.remove(agent.id)
+                agent.reward = agent.group_reward = 0
+            (self._playing.discard if agent.done else self._playing.add)(agent.id)
+        return report
 
     def describe(self, name: str, agent: Any) -> dict[str, Any]:
         """The arguments of the Behaviour of an agent that has reported."""

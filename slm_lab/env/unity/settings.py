@@ -36,6 +36,8 @@ class UnitySettings(EnvSettings):
     """The path of a built player. Without one, the lab waits for the editor's Play button."""
     time_scale: Annotated[Positive, Field(le=100)] = 20.0
     """Seconds of game time to a real second. `dev` and `enjoy` use 1."""
+    num_areas: Annotated[Count, Field(lt=2**31)] = 1
+    """How many training areas a scene's TrainingAreaReplicator makes. The protocol cannot leave that to the scene."""
     graphics: bool = False
     """Let the player draw, which camera observations need. `dev` and `enjoy` always do."""
     parameters: dict[str, Parameter] = {}

@@ -57,7 +57,7 @@ class Experiment:
         given, settled = spec.written.get("meta", {}), earlier.written["meta"]
         inherited = [
             (f"meta.{key}", settled[key])
-            for key in ("seed", "threads", "compile")
+            for key in ("seed", "threads", "compile", "format")
             if key in settled and given.get(key) in (None, "auto")
         ]
         spec = make_spec(spec.written, earlier.name, spec.source, inherited)

@@ -7,15 +7,17 @@ from contextlib import closing
 from typing import Any
 
 from slm_lab.compute.hardware import has_cpp_compiler
+from slm_lab.env.base import EnvSettings
 from slm_lab.env.habitat import SCORE
 from slm_lab.experiment.footprint import replay_bytes
 from slm_lab.experiment.resolve import repays_compiling, resolve
 from slm_lab.experiment.search.space import MAX_TRIALS, Parameter, grid_size, read_parameters
 from slm_lab.experiment.session import Session, Starts, read_starts, with_seed
-from slm_lab.experiment.spec import Spec, make_spec, plain, require_spec
+from slm_lab.experiment.spec import Spec, make_spec, require_spec
 from slm_lab.space.logs import EVAL_COLUMNS, TRAIN_COLUMNS
 from slm_lab.spec.errors import SpecError, from_source, nearest, show
 from slm_lab.spec.overrides import apply_overrides
+from slm_lab.spec.values import encode
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +50,15 @@ class Plan:
             if self.trials > MAX_TRIALS:
                 raise SpecError(f"gives {self.trials:,} trials, over the limit of {MAX_TRIALS:,}", "search")
             _check_objective(spec)
-        with closing(Session(self._example())) as session:
+        self._tried: list[tuple[dict[str, Any], EnvSettings]] = []  # the example's environments, before and after
+        example = self._example()
+        with closing(Session(example)) as session:
+            self._tried = [
+                (given.to_plain(), tried) for given, tried in zip(example.env, session.spec.env, strict=True)
+            ]
             self.example, self._groups = session.spec, session.aeb_space.groups
             self.replays = replay_bytes(session)
-        pinned: dict[str, Any] = {"meta.threads": self.example.meta.threads}
+        pinned: dict[str, Any] = {"meta.threads": self.example.meta.threads, "meta.format": spec.meta.format}
         sharing = self.trials * spec.meta.max_session / self._builds()
         repays = repays_compiling(self.example, self._groups, sharing)
         if spec.meta.compile == "auto" and repays and has_cpp_compiler():
@@ -63,13 +70,17 @@ class Plan:
         self.sessions = max(self.trials * meta.max_session, meta.leaders * fresh)  # the most that could run at once
 
     def recorded(self) -> dict[str, Any]:
-        return plain(self.blocks)
+        return encode(self.blocks)
 
     def spec(self, values: Mapping[Parameter, Any]) -> Spec:
         overrides = [(own.name, value) for own, value in values.items() if not own.is_variable]
         variables = {own.name: value for own, value in values.items() if own.is_variable}
         blocks = {key: block for key, block in self.blocks.items() if key != "search"}
-        return make_spec(blocks, self.name, self._source, overrides, variables)
+        spec = make_spec(blocks, self.name, self._source, overrides, variables)
+        # An environment that is the example's own need not be tried again.
+        return spec.replace(
+            env=[next((tried for given, tried in self._tried if env.to_plain() == given), env) for env in spec.env]
+        )
 
     def starts(self, spec: Spec) -> Starts:
         """The weights that a trial's agents start from. They are read here: a worker may not have this disk."""

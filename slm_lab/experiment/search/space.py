@@ -12,6 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from slm_lab.spec.errors import Key, SpecError, show, suggest, under
 from slm_lab.spec.overrides import spec_params
+from slm_lab.spec.values import encode
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Parameter:
 
 def label(value: Any) -> Any:
     """A value as Optuna and the trial table hold it: a number or a string as it is, and all else as JSON."""
-    return value if isinstance(value, int | float | str) and not isinstance(value, bool) else json.dumps(value)
+    return value if isinstance(value, int | float | str) and not isinstance(value, bool) else json.dumps(encode(value))
 
 
 def read_parameters(blocks: dict[str, Any]) -> list[Parameter]:

@@ -14,6 +14,7 @@ from slm_lab.experiment.search.plan import Plan
 from slm_lab.experiment.search.space import Parameter
 from slm_lab.experiment.search.study import Study
 from slm_lab.spec.errors import RunError
+from slm_lab.spec.values import encode
 from slm_lab.storage.files import as_csv, write_atomically
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,9 @@ class Standings:
         value = self._confirmed(best.number) if best.number in leaders else None
         self._about |= {"best_trial": best.number, "best_value": best.value if value is None else value}
         self._about["best_confirmed"] = value is not None
-        self._about["best_parameters"] = {own.name: value for own, value in self._study.values(best.number).items()}
+        self._about["best_parameters"] = {
+            own.name: encode(value) for own, value in self._study.values(best.number).items()
+        }
         path = self._record.path
         write_atomically(path / "best_spec.json", (path / f"t{best.number}" / "spec.json").read_bytes())
 

@@ -74,11 +74,11 @@ class NetController(Controller):
 
 
 def _features(codec: StateCodec, states: np.ndarray) -> np.ndarray:
-    """[row, feature], with bytes divided by their upper bound, as every net sees them."""
+    """[row, feature], with images divided by their upper bound, as every net sees them."""
     if codec.floats == codec.frame_width:
         return states.reshape(len(states), -1)
     frames, start = states.reshape(len(states) * codec.frames, -1), 3 * codec.floats
-    scaled = [frames[:, start + own.start : start + own.stop] / own.highest for own in codec.parts if own.highest]
+    scaled = [frames[:, start + own.start : start + own.stop] / own.divisor for own in codec.parts if own.highest]
     return np.concatenate([codec.float_entries(frames), *scaled], axis=1).reshape(len(states), -1)
 
 

@@ -1,0 +1,16 @@
+"""What trying an environment has shown."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The defaults describe an environment that keeps to Gymnasium's rules, and that has not been tried."""
+
+    sample: Any = None  # its spaces and the like, in the form that its kind reads
+    dependence: str = ""  # why its copies are not independent, if they are not
+    portable: bool = True  # another process can build it
+    repeatable: bool = True  # one seed gives one episode, in any process
+    restorable: bool = False  # given the attributes of another copy in mid-episode, it goes on as that one does
+    carries: bool = False  # some attribute outlives a seeded reset
