@@ -38,11 +38,11 @@ _USERS_STATE = "get_state()"  # stands in a path for what an object's own `get_s
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The attributes that have changed, each as an entry with one of these keys.
+    """The attributes that have changed, each as an entry with its checksums now and at first, and one of these keys.
 
     value       its encoded value, with `in_place` if the object is still the one from the first reset
     same_as     the path of another attribute that holds the very same object
-    unsaved     a checksum, where it could not be encoded
+    unsaved     true, where it could not be encoded
 
     It is `whole` if the environment holds nothing that could not be looked into, such as a native simulator.
     """
@@ -61,11 +61,12 @@ class Snapshot:
         return cls(entries, state["blobs"], state["whole"])
 
     def differences(self, other: "Snapshot") -> list[Path]:
-        """The paths of this snapshot's attributes that the other has with another value, or not at all."""
-        return [path for path, entry in self.entries.items() if entry["digest"] != other.digest(path)]
-
-    def digest(self, path: Path) -> int | None:
-        return self.entries[path]["digest"] if path in self.entries else None
+        """The paths of this snapshot's attributes that the other has with another value."""
+        return [
+            path
+            for path, entry in self.entries.items()
+            if entry["digest"] != (other.entries[path]["digest"] if path in other.entries else entry["first_digest"])
+        ]
 
     def only(self, paths: list[Path]) -> "Snapshot":
         return Snapshot({path: self.entries[path] for path in paths}, self.blobs, self.whole)
@@ -104,11 +105,12 @@ class Attributes:
             if first and first.digest == digest and path not in self._changed:
                 continue
             self._changed.add(path)
+            checksums = {"digest": digest, "first_digest": first.digest if first else None}
             if _is_mutable(value) and (home := homes.setdefault(id(value), path)) != path:
-                entries[path] = {"same_as": home, "digest": digest}
+                entries[path] = {"same_as": home, **checksums}
             else:
                 in_place = bool(first) and _is_mutable(value) and homes[id(value)] == self._homes.get(id(value))
-                entries[path] = _entry(value, in_place and path[-1] != _USERS_STATE, blobs) | {"digest": digest}
+                entries[path] = _entry(value, in_place and path[-1] != _USERS_STATE, blobs) | checksums
         return Snapshot(entries, blobs, whole and not any("unsaved" in entry for entry in entries.values()))
 
     def load(self, snapshot: Snapshot) -> list[Path]:

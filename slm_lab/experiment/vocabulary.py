@@ -121,7 +121,7 @@ class Translation:
             self._algorithm(algorithm, kind.Settings.model_fields, (*path, "algorithm"))
         for key in ("net", "critic_net"):
             if isinstance(agent.get(key), dict):
-                self._drop(agent[key], (*path, key), "normalize")  # bytes are always scaled
+                self._drop(agent[key], (*path, key), "normalize")  # images are always scaled
         if isinstance(agent.get("net"), dict):
             _drop_nulls(agent["net"], *_NULL_FOR_DEFAULT)
             self._split_roles(agent, kind.has_critic, (*path, "net"))
