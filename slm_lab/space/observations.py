@@ -99,7 +99,6 @@ class StateCodec:
         self._direct = isinstance(space, spaces.Box) and space.shape != ()
         if self._direct:
             self.shape = self.parts[0].space.shape
-        self._dtypes = {self.dtype, *([np.dtype(np.float64)] if self.floats else [])}  # those that need no check
         self._one_hots = {part.path: _OneHot(part) for part in self.parts if _is_one_hot(part.space)}
 
     @property
@@ -126,7 +125,7 @@ class StateCodec:
         """Encode one observation into a row. One that does not fit the space is refused."""
         if not self._direct:
             self._write_parts(states[row], observation, ())
-        elif type(observation) is np.ndarray and observation.shape == self.shape and observation.dtype in self._dtypes:
+        elif getattr(observation, "shape", None) == self.shape and (self.floats or observation.dtype is self.dtype):
             states[row] = observation
         else:
             states[row] = _checked(self.parts[0], observation, ())
