@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from slm_lab.env.attributes import Attributes, Digests, Path, Snapshot, attribute_names
+from slm_lab.env.attributes import Attributes, Snapshot, attribute_names
 from slm_lab.env.base import Resumption
+from slm_lab.env.digests import Digests
 from slm_lab.env.findings import Findings
+from slm_lab.env.members import Path
 from slm_lab.space.seeds import GlobalGenerators
 
 log = logging.getLogger(__name__)
@@ -94,18 +96,18 @@ class Copy:
         if replayed:
             self._marked = marked
             missed = self._attributes.load(self._behind(carried)) if self._attributes and carried else []
-            return Resumption(True, _unrestored(missed))
+            return Resumption(True, self._unrestored(carried, missed))
         if replayed is None and marked:  # a restored attribute may be what made it raise
             self._reopen()
             if self._attempt(replay, None):
-                return Resumption(True, _unrestored(list(self._behind(carried).entries)))
+                return Resumption(True, self._unrestored(carried, list(self._behind(carried).entries)))
         # Only a change in its code or its data explains a failed replay of one that depends on its seed alone.
         explained = replay is None or not findings.repeatable or not generators.is_at(before)
         if carried:
             self._reopen()
             missed, self._marked = self.take_carried(carried, {}), marked
             if explained and findings.restorable and carried["now"]["whole"] and not missed:
-                return Resumption(True)
+                return Resumption(True, self._unrestored(carried, []))
         return Resumption(False, "it did not repeat itself in a replay" if replay else "its episode is too long")
 
     def close(self) -> None:
@@ -138,6 +140,11 @@ class Copy:
         saved = Snapshot.of(carried["now"])
         return saved.only(saved.differences(self._attributes.snapshot({})))
 
-
-def _unrestored(paths: list[Path]) -> str:
-    return f"these attributes could not be restored: {attribute_names(paths)}" if paths else ""
+    def _unrestored(self, carried: dict[str, Any] | None, missed: list[Path]) -> str:
+        """Names those that were `missed`, those that were never saved, and any number that is not as it was saved."""
+        if not (carried and self._attributes):
+            return ""
+        behind = self._behind(carried)
+        missed += [path for path, entry in behind.entries.items() if isinstance(entry.get("value"), int | float | str)]
+        names = ", ".join(filter(None, [attribute_names(missed), *behind.lost]))
+        return names and f"these attributes could not be restored: {names}"

@@ -72,12 +72,12 @@ class MaskJoiner:
     """Makes one flat mask of all that an environment gives. An action is legal only if each of them allows it."""
 
     def __init__(self, actions: spaces.Space) -> None:
-        self._actions, self._size = actions, _count_choices(actions)
+        self._actions, self.size = actions, _count_choices(actions)
 
     def join(self, masks: Sequence[Any]) -> np.ndarray:
         """Where some fit the action space, the others are taken to describe the actions inside a wrapper."""
-        flat = [np.ones(self._size, bool) if mask is None else flat_mask(mask, self._actions) for mask in masks]
-        fitting = [mask for mask in flat if mask.size == self._size] or flat[:1]
+        flat = [np.ones(self.size, bool) if mask is None else flat_mask(mask, self._actions) for mask in masks]
+        fitting = [mask for mask in flat if mask.size == self.size] or flat[:1]
         return fitting[0] if len(fitting) == 1 else np.logical_and.reduce(fitting)
 
 

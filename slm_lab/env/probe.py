@@ -88,7 +88,7 @@ class _Probe:
         self._note(sample=sample)
         peak = None
         with suppress(_LostError):  # it dies or hangs even alone, and training will say where
-            if self._isolation != "none":
+            if self._isolation != "none" or first("small_grid_peak") is not None:
                 trace = self._first_play(first)
             peak = first("small_grid_peak")
             if self._isolation == "auto":

@@ -59,6 +59,31 @@ def doors_vector(num_envs):
     return SyncVectorEnv([DoorsByObservation] * num_envs)
 
 
+def flattened_doors():
+    return gymnasium.wrappers.FlattenObservation(DoorsByObservation())
+
+
+def stacked_doors():
+    return gymnasium.wrappers.FrameStackObservation(DoorsByObservation(), 2)
+
+
+class DoorsByInfo(Doors):
+    """Its method forbids nothing."""
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": np.arange(3) != self.locked}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": np.arange(3) != self.locked}
+
+    def action_masks(self):
+        return [True] * 3
+
+
+def informing_doors_vector(num_envs):
+    return SyncVectorEnv([DoorsByInfo] * num_envs)
+
+
 def three_doors():
     return SyncVectorEnv([lambda: Masker(Doors())] * 3)
 
@@ -192,6 +217,74 @@ class School(Counter):
         self.teacher.tries[self.length, int(action)] += 1
         self.teacher.recent.append(int(action))
         return super().step(action)
+
+
+@dataclass
+class Syllabus:
+    episodes: int = 0
+
+
+class Stage:
+    def __init__(self, difficulty):
+        self.difficulty, self.visits = difficulty, 0
+
+
+class Tangled(Counter):
+    """Its episodes' length depends on objects that it holds twice, removes, points to, and keeps under tuples."""
+
+    def __init__(self):
+        super().__init__()
+        self.syllabus, self.teacher = Syllabus(), Teacher()
+        self.teacher.syllabus = self.syllabus
+        self.counts = {"easy": [0], "hard": [0]}
+        self.count, self.queue = self.counts["easy"], [Stage(level) for level in range(40)]
+        self.cells = {(0, index): Stage(index) for index in range(3)}
+        self.cell = self.cells[0, 0]
+
+    def reset(self, **options):
+        self.teacher.syllabus.episodes += 1
+        self.count[0] += 1
+        self.cell.visits += 1
+        if self.syllabus.episodes % 11 == 0:
+            self.queue.pop(0)
+            self.count, self.cell = self.counts["hard"], self.cells[0, len(self.queue) % 3]
+        parts = self.syllabus.episodes, self.counts["hard"][0], self.queue[-1].difficulty, self.cells[0, 1].visits
+        self.length = 3 + hash((*parts, len(self.queue), self.cell.difficulty)) % 5
+        return super().reset(**options)
+
+
+class Unsavable(Counter):
+    resets = 0
+
+    def __init__(self):
+        super().__init__()
+        self.stages = [Stage(0)]
+
+    def reset(self, **options):
+        Unsavable.resets += 1
+        self.stages.append(Stage(0))
+        return super().reset(**options)
+
+    def get_state(self):
+        return Stage(0)
+
+    def set_state(self, state):
+        raise AssertionError
+
+
+@dataclass(eq=False)
+class Node:
+    neighbours: list
+
+
+class Lattice(Counter):
+    """There are 2**60 paths through its nodes."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = []
+        for _ in range(60):
+            self.layer = [Node(self.layer[:]), Node(self.layer[:])]
 
 
 class Wind(gymnasium.Wrapper):
@@ -350,6 +443,12 @@ class Metered(Counter):
 
     def close(self):
         os.close(self.meter)
+
+
+class Costly(Counter):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -1.0, *rest
 
 
 class Complaining(Counter):

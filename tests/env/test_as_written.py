@@ -1,5 +1,6 @@
 """An environment as its author wrote it gives the right answer, or a message that says why not."""
 
+import itertools
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ import slm_lab
 from slm_lab.cli.main import app
 from slm_lab.rollout.export import to_onnx
 from slm_lab.space.observations import StateCodec
+from slm_lab.storage.archive import read_archive
 from tests.env.habits import GIVEN, DoorsByObservation
 from tests.resuming import finished, outcome, stop_at
 from tests.support import algorithm_of, blocks, record, run_cli, session_of, write_spec
@@ -66,8 +68,20 @@ def returns(run):
         quick("Doors", "PPO", wrappers=["tests.env.habits.Masker", "RecordEpisodeStatistics"]),
         quick("doors_vector", "PPO", num_envs=2),
         habit("three_doors", "PPO"),
+        quick("flattened_doors", "PPO"),
+        quick("stacked_doors", "PPO"),
+        quick("informing_doors_vector", num_envs=2),
     ],
-    ids=["method", "observation", "wrapper", "vector", "vector of a fixed size"],
+    ids=[
+        "method",
+        "observation",
+        "wrapper",
+        "vector",
+        "vector of a fixed size",
+        "flattened",
+        "stacked",
+        "two in a vector",
+    ],
 )
 def test_a_mask_is_obeyed_wherever_it_is_kept(spec, tmp_path):
     train(spec, tmp_path)  # the environment asserts
@@ -160,18 +174,19 @@ RESUMED = {"eval_frequency": 400, "checkpoint_frequency": 300}
     [
         quick("School", "PPO", 1300, meta=RESUMED),
         quick("School", frames=2600, meta=RESUMED, num_envs=2, stepping="workers"),
+        quick("Tangled", frames=1300, meta=RESUMED),
         quick("Telling", frames=1300, meta=RESUMED),
         habit("Careless", frames=1300, meta=RESUMED),
         quick("League", frames=1300, meta=RESUMED),
         blocks(env="Hopper-v5", frames=1300, meta=RESUMED, wrappers=["tests.env.habits:Wind"], isolation="none"),
     ],
-    ids=["containers", "in workers", "get_state", "global generator", "a game", "a wrapper"],
+    ids=["containers", "in workers", "shared objects", "get_state", "global generator", "a game", "a wrapper"],
 )
 def test_what_outlives_an_episode_resumes_exactly(spec, marks, tmp_path, monkeypatch):
     monkeypatch.setattr("slm_lab.env.copy._SNAPSHOT_SHARE", marks)
     expected = finished(spec, tmp_path / "whole")
     stop_at(620, session_of(spec, tmp_path / "run").run, monkeypatch)
-    stop_at(1250, slm_lab.Trial.resume(tmp_path / "run").run, monkeypatch, MemoryError())
+    stop_at(1250, slm_lab.Trial.resume(tmp_path / "run").run, monkeypatch, ZeroDivisionError())
     [entry] = slm_lab.Trial.resume(tmp_path / "run").run()["sessions"]
     assert outcome(tmp_path / "run") == expected
     assert "inexact_resume" not in entry["caveats"]
@@ -192,6 +207,17 @@ def test_a_resume_that_is_not_exact_stays_on_record(tmp_path, monkeypatch):
     [entry] = slm_lab.Trial.resume(tmp_path, {"env.max_frame": 710}).run()["sessions"]
     assert "At frame 620" in entry["caveats"]["inexact_resume"]
     assert "The resume is not exact" in slm_lab.write_report(tmp_path).read_text()
+
+
+def test_what_cannot_be_saved_is_named_though_the_replay_agrees(tmp_path, monkeypatch):
+    monkeypatch.setattr("slm_lab.env.copy._SNAPSHOT_SHARE", np.inf)
+    stop_at(620, session_of(quick("Unsavable", frames=700), tmp_path).run, monkeypatch)
+    caveat = slm_lab.Trial.resume(tmp_path).run()["sessions"][0]["caveats"]["inexact_resume"]
+    assert all(name in caveat for name in ("stages", "Unsavable.resets", "Unsavable.get_state()"))
+
+
+def test_nodes_that_are_shared_many_times_over_are_not_read_once_for_each_path(tmp_path):
+    assert train(quick("Lattice", meta={"eval_episodes": 1}), tmp_path)["score"] == 3
 
 
 def test_data_that_does_not_change_is_never_written(tmp_path):
@@ -239,6 +265,14 @@ def test_arguments_come_back_as_they_went_in(tmp_path):
     assert repr(slm_lab.load_spec(tmp_path / "spec.json", "spec").env[0].kwargs["value"]) == repr(GIVEN["all"])
 
 
+def test_a_dataclass_among_the_arguments_comes_back_in_a_new_process(tmp_path):
+    from tests.env.habits import Syllabus
+
+    train(quick("Given", kwargs={"name": "other", "value": Syllabus(3)}), tmp_path)
+    done = run_cli(f"check@{tmp_path}")
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_search_keeps_the_types_of_its_values(tmp_path):
     from tests.search.support import search
 
@@ -263,10 +297,11 @@ def test_what_a_spec_cannot_hold_is_refused_by_name_until_it_is_given_again(tmp_
     [([5], 3, 3), ([7, 7, 3], 3, 3), ([7, 7, 3], 255, 1), ([40, 40], 3, 3 / 255)],
     ids=["flat codes", "a grid of codes", "a small picture", "a dark screen"],
 )
-def test_only_images_are_scaled(shape, bright, seen, tmp_path):
+@pytest.mark.parametrize("isolation", ["auto", "none"])
+def test_only_images_are_scaled(shape, bright, seen, isolation, tmp_path):
     import torch
 
-    session = session_of(habit("Coded", "PPO", 16, shape=shape, bright=bright), tmp_path)
+    session = session_of(habit("Coded", "PPO", 16, shape=shape, bright=bright, isolation=isolation), tmp_path)
     session.run()
     state = torch.full((1, *shape), bright, dtype=torch.uint8)
     for learner in (algorithm_of(session), slm_lab.load_policy(tmp_path).learner):
@@ -365,6 +400,15 @@ def test_long_episodes_are_played_whole_and_fewer(tmp_path):
     assert returns(tmp_path / "run") == {1500}
 
 
+def test_a_score_from_cut_episodes_is_neither_the_best_nor_the_goal(tmp_path):
+    spec = quick("Costly", frames=2000, length=600, meta={"eval_frequency": 400}, num_envs=1)
+    train(spec, tmp_path / "run")
+    assert pd.read_csv(tmp_path / "run/t0/s0/eval.csv").total_reward.tolist() == [-250, *[-600] * 4]
+    assert read_archive(tmp_path / "run/t0/s0/checkpoint/best.safetensors")["score"] == -600
+    spec["meta"]["stop_return"] = -300
+    assert train(spec, tmp_path / "goal")["frames"] == 2000
+
+
 def test_a_warning_shows_once_and_an_accented_name_needs_no_utf8_locale(tmp_path):
     spec = habit("Complaining", frames=20, num_envs=4, stepping="workers", meta={"max_session": 2, "workers": 2})
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -389,9 +433,9 @@ def test_a_dataset_may_have_its_rewards_in_a_column(tmp_path):
     import h5py
 
     dataset = record(tmp_path / "data", "Counter", episodes=2)
-    with h5py.File(next((tmp_path / "data").rglob("*.hdf5")), "r+") as file:
-        for episode in file.values():
-            for key in ("rewards", "terminations", "truncations"):
+    for part in (tmp_path / "data").rglob("parts/*.hdf5"):
+        with h5py.File(part, "r+") as file:
+            for episode, key in itertools.product(file.values(), ("rewards", "terminations", "truncations")):
                 episode[key] = episode.pop(key)[()][:, None]
     session = session_of(blocks("DQN", frames=1, agent={"memory": {"dataset": dataset}}))
     session.begin()

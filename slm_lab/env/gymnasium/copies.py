@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from slm_lab.env.attributes import Digests
 from slm_lab.env.base import Resumption
 from slm_lab.env.copy import Copy
+from slm_lab.env.digests import Digests
 from slm_lab.env.findings import Findings
 from slm_lab.env.gymnasium.atari import is_atari
 from slm_lab.env.gymnasium.factory import Factory

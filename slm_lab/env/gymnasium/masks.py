@@ -1,5 +1,6 @@
 """Wrappers that put an action mask into `info`, from wherever the environment keeps it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,30 @@ from slm_lab.space.observations import MASK
 def with_masks(env: gymnasium.Env, sources: Sequence[str]) -> gymnasium.Env:
     """The environment itself, unless it has a mask somewhere other than in its info."""
     method = _mask_method(env) if "method" in sources else None
-    observed = shows_mask(env.observation_space, env.action_space, sources)
-    if not (observed or (method and has_choices(env.action_space))):
+    observed, informed = shows_mask(env.observation_space, env.action_space, sources), "info" in sources
+    if hiding := _wrapper_that_hides_mask(env, sources):
+        hiding.env = MaskInInfo(hiding.env, None, observed=True, informed=informed)
+        observed, informed = False, True
+    if not (observed or hiding or (method and has_choices(env.action_space))):
         return env
-    return MaskInInfo(env, method, observed, "info" in sources)
+    return MaskInInfo(env, method, observed, informed)
+
+
+def _wrapper_that_hides_mask(env: gymnasium.Env, sources: Sequence[str]) -> gymnasium.Wrapper | None:
+    """The one that flattens, stacks or drops the mask of a Dict observation, where actions stay as they are."""
+    above = None
+    for layer in _layers(env):
+        if layer.action_space != env.action_space:
+            break
+        shown = shows_mask(layer.observation_space, layer.action_space, sources)
+        if shown and not _is_stacked(layer.observation_space[MASK], layer.action_space):
+            return above
+        above = layer
+    return None
+
+
+def _is_stacked(mask: gymnasium.Space, actions: gymnasium.Space) -> bool:
+    return bool(mask.shape and len(mask.shape) > 1 and math.prod(mask.shape) > MaskJoiner(actions).size)
 
 
 def vector_with_masks(env: VectorEnv, sources: Sequence[str]) -> VectorEnv:
@@ -26,7 +47,7 @@ def vector_with_masks(env: VectorEnv, sources: Sequence[str]) -> VectorEnv:
     observed = shows_mask(env.single_observation_space, env.single_action_space, sources)
     if not (observed or (method and has_choices(env.single_action_space))):
         return env
-    return VectorMaskInInfo(env, method, observed)
+    return VectorMaskInInfo(env, method, observed, "info" in sources)
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -83,9 +104,9 @@ class MaskInInfo(gymnasium.Wrapper):
 
 
 class VectorMaskInInfo(VectorWrapper):
-    def __init__(self, env: VectorEnv, method: Callable[[], Any] | None, observed: bool) -> None:
+    def __init__(self, env: VectorEnv, method: Callable[[], Any] | None, observed: bool, informed: bool) -> None:
         super().__init__(env)
-        self._method, self._observed = method, observed
+        self._method, self._observed, self._informed = method, observed, informed
         self._join = MaskJoiner(env.single_action_space).join
 
     def reset(self, **options: Any) -> Any:
@@ -100,5 +121,8 @@ class VectorMaskInInfo(VectorWrapper):
         batches = [self._method()] if self._method else []
         if self._observed:
             batches.append(iterate(self.observation_space[MASK], observations[MASK]))  # type: ignore[index]
+        if self._informed and isinstance(info.get(MASK), np.ndarray):
+            present = info.get(f"_{MASK}", [True] * self.num_envs)
+            batches.append([mask if given else None for mask, given in zip(info[MASK], present, strict=True)])
         masks = np.stack([self._join(row) for row in zip(*batches, strict=True)])
         return {**info, MASK: masks, f"_{MASK}": np.ones(self.num_envs, bool)}

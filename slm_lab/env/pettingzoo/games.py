@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from slm_lab.env.attributes import Digests
 from slm_lab.env.base import Resumption
 from slm_lab.env.copy import Copy
+from slm_lab.env.digests import Digests
 from slm_lab.env.findings import Findings
 from slm_lab.env.info import as_reward
 from slm_lab.env.pettingzoo.game import Game, News, new_game
