@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+EXTRAS := atari,box2d,keras,minari,mujoco,onnx,pettingzoo,ray,tensorboard,unity,video,dev
+LOWEST := .venv-lowest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint pytest setup bench
+.PHONY: run test lint pytest setup bench lowest
 
 run: $(VENV)/.base
 	$(BIN)/python run_lab.py spec/demo.json ppo_cartpole train
@@ -25,6 +27,13 @@ setup: $(VENV)/.all
 bench: $(VENV)/.all
 	$(BIN)/python benchmarks/speed.py $(CASES)
 
+# The tests, on the lowest version of each library that pyproject.toml allows.
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -oE '[A-Za-z0-9_-]+(\[[a-z0-9-]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/(\[.*\])?>=/==/' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/pins.txt --editable ".[$(EXTRAS)]"
+	$(LOWEST)/bin/pytest --numprocesses 2 --dist worksteal
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -33,5 +42,5 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[atari,box2d,keras,minari,mujoco,onnx,pettingzoo,ray,tensorboard,unity,video,dev]"
+	$(INSTALL) ".[$(EXTRAS)]"
 	touch $@ $(VENV)/.base

@@ -23,6 +23,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="session")
 def _own_compile_cache(tmp_path_factory):
     os.environ.setdefault("SLM_LAB_CACHE", str(tmp_path_factory.mktemp("cache")))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))  # where the key that signs runs is made
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def briefly(blocks, frames):
         changes |= {f"env.{e}.max_generation": None} if "max_generation" in env else {}
         changes |= {f"env.{e}.num_envs": 2} if env.get("num_envs", 1) > 2 else {}
     if algorithm["name"] in ("TPG", "NES"):
-        size = {"rescale_popsize": 0.2} if "rescale_popsize" in algorithm else {"population": 6}
+        size = {"rescale_popsize": 0.4} if "rescale_popsize" in algorithm else {"population": 6}
         changes |= {f"agent.algorithm.{key}": value for key, value in (size | {"episodes": 1}).items()}
     return changes
 

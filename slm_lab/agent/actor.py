@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from slm_lab.agent.noise import ColoredNoise
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.step import Batch, Columns, Step
 from slm_lab.space.group import Group
@@ -31,6 +32,9 @@ class Actor:
         name, compiler = f"{type(learner).__name__}.act", learner.context.compiler
         self._inputs = self._build(name, group.rows.percept | own, compiler if training else compiler.without_builds())
         self._noise = self._inputs.get("noise")
+        color, seed = learner.settings.noise_color, learner.context.seed
+        colored = color and training and not greedy
+        self._colored = ColoredNoise(seed, group, learner.noise_size, color) if colored else None
 
     def _build(self, name: str, example: Columns, compiler: Compiler) -> Columns:
         """Make `_run`, and return the arrays that it reads."""
@@ -40,7 +44,9 @@ class Actor:
 
     def act(self, rng: np.random.Generator) -> None:
         group = self._group
-        if self._noise is not None:
+        if self._colored:
+            self._inputs["noise"][...] = self._colored.now()
+        elif self._noise is not None:
             rng.random(out=self._noise, dtype=np.float32)
         for net in self._carriers:  # a carry is what the row's last action left, or zero at the start of an episode
             left = group.assembler.held.get(f"next_{net.carry_key}", 0)

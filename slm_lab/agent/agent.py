@@ -7,7 +7,8 @@ from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.composite.hydra import Hydra
 from slm_lab.agent.composite.population import Population
 from slm_lab.agent.context import Context
-from slm_lab.agent.placement import choose_gpu
+from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.placement import announce_placement, gpu_for
 from slm_lab.compute.device import Twins
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
@@ -29,14 +30,17 @@ def _build(context: Context) -> Algorithm:
         if not agent.share_weights and agent.algorithm.name != "Random":
             raise SpecError(f"{agent.algorithm.name} decides for itself what its bodies share", "share_weights")
         return kind(agent.algorithm, context)
-    gpu = choose_gpu(agent, len(context.tasks()))
+    gpu = gpu_for(agent, len(context.tasks()))
+    announce_placement(agent, len(context.tasks()), gpu)
     if not agent.share_weights:
         return Population(kind, context)
     if len(context.tasks()) > 1:
         return Hydra(kind, context)
     agent.for_task(0, 1)  # refuses heads for tasks that it does not have
     learner = kind(agent.algorithm, context)
-    learner.twins = Twins(learner, gpu) if gpu else None
+    if gpu:
+        learner.twins = Twins(learner, gpu)
+        learner.memory.device = gpu if agent.memory.name in MEMORIES.built_in else None
     return learner
 
 

@@ -13,6 +13,7 @@ from slm_lab.space.group import Group
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.seeds import stream
 from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.storage.archive import FORMAT
 
 
 class UnforeseenError(RunError):
@@ -35,6 +36,7 @@ class Context:
     body: int | None = None  # where it serves one body alone, that body's index in the group
     label: tuple[int, ...] = ()  # tells it from the agent's other learners
     recorded: int = 0  # transitions that its memory is to be filled with
+    format: int = FORMAT  # of the run, for the few rules that have changed since an earlier one
 
     @classmethod
     def empty(cls) -> "Context":

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,9 +63,14 @@ class Gaussian:
         return (self.log_std + 0.5 + _LOG_SQRT_2PI).sum(-1).expand(len(self.mean))
 
 
-def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The tanh of a normal draw, with shape [N, d], and its log-density [N]. Gradients flow through the draw."""
-    score = torch.zeros_like(mean) if noise is None else gaussian(noise)
+def draw_normal(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Standard normal noise for a batch. In a compiled step, `gaussian` would run entry by entry, many times."""
+    return gaussian(torch.from_numpy(rng.random(shape, np.float32))).numpy()
+
+
+def squashed_gaussian(mean: Tensor, log_std: Tensor, normal: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The tanh of a draw, with shape [N, d], and its log-density [N]. Gradients flow through the draw."""
+    score = torch.zeros_like(mean) if normal is None else normal
     raw = mean + log_std.exp() * score
     log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))  # log(1 - tanh²), without overflow
     return raw.tanh(), (-0.5 * score * score - log_std - _LOG_SQRT_2PI - log_slope).sum(1)

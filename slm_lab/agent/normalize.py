@@ -8,17 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from slm_lab.compute.step import Batch
-from slm_lab.space.observations import StateCodec
+from slm_lab.space.observations import Normalizing, StateCodec
 from slm_lab.space.rows import Columns
 from slm_lab.storage.state import restore
 
 CLIP = 10.0
+EPSILON_OF_FORMAT_1 = 1e-8
+_RESOLUTION, _TINY = 1e-6, 1e-60
 
 
 class RunningMoments:
-    """Mean and variance of a stream. Blocks wait in a list, and are folded in many at a time."""
+    """Mean and variance of a stream. Blocks wait in a list, and are folded in many at a time.
 
-    def __init__(self, shape: tuple[int, ...], decode: Callable[[np.ndarray], np.ndarray] = np.asarray) -> None:
+    `std` adds `epsilon` to the variance. With none, it is the same in any units.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], decode: Callable[[np.ndarray], np.ndarray] = np.asarray, epsilon: float = 0.0
+    ) -> None:
+        self.epsilon = epsilon
         self.count, self.mean, self.variance = np.zeros((), np.int64), np.zeros(shape), np.ones(shape)
         self.waiting: list[np.ndarray] = []
         self.waiting_count = 0
@@ -56,7 +64,12 @@ class RunningMoments:
 
     @property
     def std(self) -> np.ndarray:
-        return np.sqrt(self.variance + 1e-8)
+        """What varies by less than float32 can tell counts as constant."""
+        return np.sqrt(self.variance + (self.epsilon or (_RESOLUTION * self.mean) ** 2 + _TINY))
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.variance > (self.epsilon or (_RESOLUTION * self.mean) ** 2))
 
 
 class StateReader(nn.Module):
@@ -67,11 +80,15 @@ class StateReader(nn.Module):
     byte_scale: Tensor
     from_python = ("mean", "std")  # and not changed by any step
 
-    def __init__(self, codec: StateCodec, normalize: bool, global_codec: StateCodec | None = None) -> None:
+    def __init__(
+        self, codec: StateCodec, normalize: Normalizing, global_codec: StateCodec | None = None, epsilon: float = 0.0
+    ) -> None:
         super().__init__()
         self.codec = codec
-        self.of_global = StateReader(global_codec, normalize) if global_codec else None
-        self.moments = RunningMoments((codec.width,), self._decode_array) if normalize else None
+        self.of_global = StateReader(global_codec, normalize, epsilon=epsilon) if global_codec else None
+        self._scaled = np.flatnonzero(codec.vector_features()) if normalize == "vectors" else slice(None)
+        width = len(np.arange(codec.width)[self._scaled])
+        self.moments = RunningMoments((width,), self._decode_array, epsilon) if normalize else None
         if normalize:
             self.register_buffer("mean", torch.zeros(codec.width))
             self.register_buffer("std", torch.ones(codec.width))
@@ -99,7 +116,7 @@ class StateReader(nn.Module):
             self.of_global.refresh()
         if self.moments:
             self.moments.catch_up()
-            self.mean.numpy()[:], self.std.numpy()[:] = self.moments.mean, self.moments.std
+            self.mean.numpy()[self._scaled], self.std.numpy()[self._scaled] = self.moments.mean, self.moments.std
 
     def _decode(self, state: Tensor) -> Tensor:
         floats, width = self.codec.floats, self.codec.frame_width
@@ -112,7 +129,7 @@ class StateReader(nn.Module):
         return features.flatten(1)
 
     def _decode_array(self, states: np.ndarray) -> np.ndarray:
-        return self._decode(torch.from_numpy(states)).numpy()
+        return self._decode(torch.from_numpy(states)).numpy()[:, self._scaled]
 
 
 class RewardScaler:
@@ -123,8 +140,8 @@ class RewardScaler:
 
     saved = ("returns", "moments", "divisor")
 
-    def __init__(self, gamma: float) -> None:
-        self._gamma = gamma
+    def __init__(self, gamma: float, epsilon: float = 0.0) -> None:
+        self._gamma, self._epsilon = gamma, epsilon
         self._scales: dict[int, float | str | None] = {}
         self.moments: dict[str, RunningMoments] = {}  # by `e`
         self._env, self._limit = np.zeros(0, int), np.zeros(0)  # of each row
@@ -135,7 +152,7 @@ class RewardScaler:
     def add_rows(self, count: int, e: int, env: Any) -> None:
         self._scales[e] = env.reward_scale
         if env.normalize_reward:
-            self.moments.setdefault(str(e), RunningMoments(()))
+            self.moments.setdefault(str(e), RunningMoments((), epsilon=self._epsilon))
         starts = {"_env": e, "_limit": CLIP if env.normalize_reward else np.inf, "returns": 0, "divisor": 1}
         for name, start in starts.items():
             setattr(self, name, np.append(getattr(self, name), np.full(count, start)))
@@ -157,7 +174,11 @@ class RewardScaler:
     def refresh(self) -> None:
         for e, moments in self.moments.items():
             moments.catch_up()
-            self.divisor[self._env == int(e)] = moments.std if moments.variance > 1e-8 else 1.0
+            self.divisor[self._env == int(e)] = moments.std if moments.varies else self._size_of_constant(moments)
+
+    def _size_of_constant(self, moments: RunningMoments) -> float:
+        """Returns that are all the same have no deviation to divide by."""
+        return 1.0 if self._epsilon else abs(float(moments.mean)) or 1.0
 
     def normalized(self, transitions: Columns) -> Columns:
         if not self.moments:

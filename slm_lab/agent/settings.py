@@ -9,6 +9,7 @@ from slm_lab.agent.algorithm.base import ALGORITHMS, AlgorithmSettings
 from slm_lab.agent.memory.base import MEMORIES, MemorySettings
 from slm_lab.agent.net.base import NETS, NetSettings
 from slm_lab.agent.net.conv import NATURE_LAYERS, ConvNet, output_size
+from slm_lab.agent.placement import gpu_for, wants_gpu
 from slm_lab.agent.schedules import ScheduledSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.compute.hardware import has_fast_bfloat16
@@ -87,10 +88,13 @@ class AgentSettings(Settings):
         for key, part in parts.items():
             if part.type == "MLPNet" and len(states) > 1 and self.share_weights and getattr(part, "hid_layers", None):
                 parts[key] = NETS.parse(part.model_dump() | {"type": "HydraMLPNet"})
+        gpu = gpu_for(agent.replace(**parts), len(states))
         for key, part in parts.items():
+            if part.gpu == "auto" and wants_gpu(agent):  # a small net is on the CPU on every machine
+                parts[key] = part = part.replace(gpu=gpu is not None)
             if part.precision == "auto":
                 suited = hasattr(part, "conv_hid_layers") or ALGORITHMS.find(self.algorithm.name).dense_bfloat16
-                low = suited and agent.is_heavy(part) and has_fast_bfloat16()
+                low = suited and agent.is_heavy(part) and has_fast_bfloat16(gpu)
                 parts[key] = part.replace(precision="bfloat16" if low else "float32")
         return agent.replace(algorithm=agent.algorithm.for_rows(rows), **parts)
 

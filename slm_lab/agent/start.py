@@ -28,6 +28,9 @@ class StartSettings(Settings):
     checkpoint: Literal["best", "last"] | None = None
     """By default the best, or the last where the run has several agents."""
 
+    trust: bool = False
+    """Let a run from elsewhere name code of its own."""
+
     @classmethod
     def shorthand(cls, value: Any) -> Any:
         block = {"run": str(value)} if isinstance(value, str | Path) else value
@@ -35,7 +38,7 @@ class StartSettings(Settings):
         return {**block, "run": str(SavedRun("latest").path)} if latest else block
 
     def saved_agent(self, a: int) -> dict[str, Any]:
-        run = SavedRun(Path(self.run))
+        run = SavedRun(Path(self.run), self.trust)
         agents = run.policy(run.best_session(self.trial, self.session), self.checkpoint)["agents"]
         index = self.agent if self.agent is not None else 0 if len(agents) == 1 else a
         if index >= len(agents):

@@ -9,12 +9,12 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 
+from slm_lab.analysis.files import ReportFiles
 from slm_lab.analysis.page import Block, Plot
 from slm_lab.analysis.plots import render
 from slm_lab.analysis.run import Run
 from slm_lab.analysis.sections import comparison, ecology, evolution, learning, provenance, scores, search, training
 from slm_lab.analysis.tables import curves_table, metrics_table
-from slm_lab.storage.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +22,16 @@ log = logging.getLogger(__name__)
 def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | Path | None = None) -> Path:
     """Write `report.html`, `graph/`, `curves.csv` and `metrics.csv` into `out`, or the run; return the first's path.
 
-    A plot or section that fails is logged and left out. A folder that is not a run raises SpecError.
+    A plot or section that fails is logged and left out. A folder that is not a run raises SpecError, and so does
+    an `out` in which a file of the user's own would be overwritten.
     """
     own, rivals, folder = Run(Path(run)), [Run(Path(path)) for path in others], Path(out or run)
+    files = ReportFiles(folder, is_run=folder.exists() and folder.samefile(own.path))
     metrics = pd.DataFrame(columns=["trial", "session"])
     with _optional("evaluation tables"):
-        _write_csv(folder / "curves.csv", curves_table(own))
+        files.add("curves.csv", _as_csv(curves_table(own)))
         metrics = metrics_table(own)
-        _write_csv(folder / "metrics.csv", metrics)
+        files.add("metrics.csv", _as_csv(metrics))
 
     contents: dict[str, Callable[[], Iterable[Block]]] = {
         "Caveats": lambda: provenance.caveats(own),
@@ -57,7 +59,7 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
             blocks.extend(section())
         for plot in (block for block in blocks if isinstance(block, Plot)):
             with _optional(f"plot {plot.name!r}"):
-                images[plot.name] = _write_plot(folder / "graph", plot)
+                images[plot.name] = _write_plot(files, plot)
         if kept := [block for block in blocks if not isinstance(block, Plot) or block.name in images]:
             sections[title] = kept
 
@@ -65,7 +67,8 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     templates.filters["kind"] = lambda block: type(block).__name__
     page = templates.get_template("report.html.jinja").render(run=own, sections=sections, images=images)
-    write_atomically(folder / "report.html", page.encode(errors="replace"))
+    files.add("report.html", page.encode(errors="replace"))
+    files.write()
     return folder / "report.html"
 
 
@@ -77,13 +80,13 @@ def _optional(part: str) -> Iterator[None]:
         log.warning("The report is without its %s.", part, exc_info=True)
 
 
-def _write_csv(path: Path, table: pd.DataFrame) -> None:
-    write_atomically(path, table.to_csv(index=False, lineterminator="\n").encode())
+def _as_csv(table: pd.DataFrame) -> bytes:
+    return table.to_csv(index=False, lineterminator="\n").encode()
 
 
-def _write_plot(folder: Path, plot: Plot) -> str:
+def _write_plot(files: ReportFiles, plot: Plot) -> str:
     """Returns the PNG in base 64, for the page."""
-    files = render(plot.draw)
-    for suffix, data in files.items():
-        write_atomically(folder / f"{plot.name}.{suffix}", data)
-    return base64.b64encode(files["png"]).decode()
+    pictures = render(plot.draw)
+    for suffix, data in pictures.items():
+        files.add(f"graph/{plot.name}.{suffix}", data)
+    return base64.b64encode(pictures["png"]).decode()

@@ -1,4 +1,7 @@
-"""A run folder, read for analysis. Any of its tables may be missing, empty or cut short."""
+"""A run folder, read for analysis. Any of its tables may be missing, empty or cut short.
+
+What looks like a credential is masked as it is read, since a report is made to be shared.
+"""
 
 import io
 import json
@@ -10,7 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import SpecError
+from slm_lab.storage.saved_run import has_failed, with_news
 
 BODY = ["a", "e", "b"]
 LIFE_COLUMNS = ["life", "age", "policy_score"]  # that an ecology's evaluations have
@@ -22,8 +27,9 @@ class Run:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._credentials = find_credentials(self._read_json(path / "spec.json"))
         self.name, self.spec = self._read_spec(path / "spec.json")
-        self.summary = self._read_json(path / "summary.json")
+        self.summary = masked(with_news(self._read_json(path / "summary.json"), path), self._credentials)
         self.search: dict[str, Any] | None = self.summary.get("search")
         self.sessions: list[Entry] = self.summary.get("sessions", [])
 
@@ -33,7 +39,7 @@ class Run:
         path, numeric = self.path / "trials.csv", ["trial", "value", "confirmed_value", "sessions", "frames"]
         if not path.is_file():
             return pd.DataFrame(columns=[*numeric, "state", "error"])
-        rows = pd.read_csv(path, dtype=str, keep_default_na=False)
+        rows = pd.read_csv(path, dtype=str, keep_default_na=False).map(masked, credentials=self._credentials)
         return rows.assign(**{name: finite(rows[name]) for name in numeric})
 
     @cached_property
@@ -51,6 +57,11 @@ class Run:
 
     @cached_property
     def headline(self) -> list[Entry]:
+        """Those of the `trial_sessions` that have not failed, if there are any."""
+        return [entry for entry in self.trial_sessions if not has_failed(entry)] or self.trial_sessions
+
+    @cached_property
+    def trial_sessions(self) -> list[Entry]:
         """Fresh seeds where there are any: the seeds on which a trial won flatter it."""
         own = [entry for entry in self.sessions if entry["trial"] == self.trial]
         return [entry for entry in own if entry.get("confirmation")] or own
@@ -133,7 +144,7 @@ class Run:
         return rows.assign(confirmation=np.array([bool(entry.get("confirmation")) for entry in entries], bool)[owners])
 
     def _read_spec(self, path: Path) -> tuple[str, dict[str, Any]]:
-        return next(iter(self._read_json(path).items()))
+        return next(iter(masked(self._read_json(path), self._credentials).items()))
 
     def _read_json(self, path: Path) -> dict[str, Any]:
         try:

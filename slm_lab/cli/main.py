@@ -14,7 +14,7 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from slm_lab.cli.request import USAGE, Request
-from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.errors import MachineError, RunError, SpecError
 from slm_lab.workers.process import first_imports
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,6 +58,9 @@ def run(
     seed: Annotated[int | None, _number("The seed of those episodes.")] = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Record into a .gif or an .mp4.")] = None,
     others: Annotated[list[str] | None, typer.Option("--with", metavar="RUN", help="A run to compare with.")] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Let a run from elsewhere call the code that it names.")
+    ] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the summary, and nothing else, on standard output.")
     ] = False,
@@ -95,7 +98,7 @@ def run(
         }
         options |= {"checkpoint": checkpoint, "episodes": episodes, "seed": seed, "video": video, "with": others}
         options |= {"frames": frames, "policy": policy}
-        request = Request(arguments, options)
+        request = Request(arguments, options, trust)
         with _standard_output(reserved=as_json) as output:
             with first_imports():
                 from slm_lab.cli import modes
@@ -124,8 +127,11 @@ def _exit_status() -> Iterator[None]:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise typer.Exit(130) from None
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        if fault := MachineError.behind(error):
+            print(f"Error: {fault}", file=sys.stderr)
+        else:
+            traceback.print_exc()
         raise typer.Exit(1) from None
 
 

@@ -1,7 +1,7 @@
 """What each mode does."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -9,12 +9,13 @@ from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
 from slm_lab.experiment.extraction import extract
-from slm_lab.experiment.footprint import replay_bytes, sessions_at_once
+from slm_lab.experiment.footprint import Footprint, sessions_at_once
 from slm_lab.experiment.playback import Playback
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec, load_spec
 from slm_lab.experiment.trial import Trial
 from slm_lab.rollout.policy import load_policy
+from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.files import as_json, write_atomically
 from slm_lab.storage.run_folder import check_free
@@ -32,13 +33,22 @@ def run(request: Request, output: TextIO, wants_json: bool) -> None:
                 result = {"check": _check, "report": _report, "extract": _extract}.get(request.mode, _play)(request)
     except BaseException:
         if work and work.record and wants_json:  # the summary names the failure
-            print(json.dumps(work.record.summary, indent=2), file=output)
+            summary = work.record.summary
+            print(json.dumps(masked(summary, find_credentials(_recorded_spec(summary))), indent=2), file=output)
         raise
+    result = masked(result, find_credentials([result.get("spec"), _recorded_spec(result)]))
     print(json.dumps(result, indent=2) if wants_json else printing.describe(request.mode, result), file=output)
 
 
+def _recorded_spec(summary: dict[str, Any]) -> Any:
+    with suppress(KeyError, OSError, ValueError):
+        return json.loads((Path(summary["run"]) / "spec.json").read_bytes())
+
+
 def _given_spec(request: Request) -> Spec | None:
-    return request.spec and load_spec(*request.spec, request.overrides, request.variables)
+    if not request.spec:
+        return None
+    return load_spec(*request.spec, request.overrides, request.variables, trust=request.trust)
 
 
 def _prepare(request: Request) -> Any:
@@ -50,14 +60,14 @@ def _prepare(request: Request) -> Any:
     spec = _given_spec(request)
     if request.run:
         extra = {"fall_back": True} if request.options["checkpoint"] else {}
-        return kind.resume(request.run, request.overrides, spec=spec, out=request.out, **extra)
+        return kind.resume(request.run, request.overrides, spec=spec, out=request.out, trust=request.trust, **extra)
     if request.out:
         check_free(request.out)  # before environments are built, which can be slow
     return kind(spec, request.out, **({"dev": True} if request.mode == "dev" else {}))
 
 
 def _check(request: Request) -> dict[str, Any]:
-    spec = _given_spec(request) or load_run_spec(SavedRun(request.run).path / "spec.json", request.overrides)
+    spec = _given_spec(request) or load_run_spec(SavedRun(request.run, request.trust), None, request.overrides)
     search, sessions = {}, spec.meta.max_session
     if spec.search:
         from slm_lab.experiment.search.plan import Plan
@@ -66,15 +76,15 @@ def _check(request: Request) -> dict[str, Any]:
         search = {"search": {"trials": plan.trials, "parameters": [own.name for own in plan.parameters]}}
         sessions = plan.sessions
     with closing(Session(spec.replace(search={}))) as session, spec.explaining():
-        sessions_at_once(session.spec, sessions, replay_bytes(session))
+        sessions_at_once(session.spec, sessions, Footprint.of(session))
         return printing.inspect(session) | search
 
 
 def _play(request: Request) -> dict[str, Any]:
-    saved, options, out = SavedRun(request.run), request.options, request.out
+    saved, options, out = SavedRun(request.run, request.trust), request.options, request.out
     picked = options["trial"], options["session"]
     entries = saved.sessions(*picked) if request.mode == "eval" else [saved.best_session(*picked)]
-    spec = _given_spec(request) or load_run_spec(saved.spec_file(entries[0]["trial"]), request.overrides)
+    spec = _given_spec(request) or load_run_spec(saved, entries[0]["trial"], request.overrides)
     if any(path.split(".")[0] == "agent" for path, _ in request.overrides):
         raise SpecError(
             f"{request.mode} plays the agents as they were saved, so --set can change only env, body and meta"
@@ -101,12 +111,14 @@ def _extract(request: Request) -> dict[str, Any]:
     options, spec = request.options, _given_spec(request)
     policy: Any = options["policy"]
     if request.run:
-        saved = SavedRun(request.run)
+        saved = SavedRun(request.run, request.trust)
         entry = saved.best_session(options["trial"], options["session"])
-        spec = spec or load_run_spec(saved.spec_file(entry["trial"]), request.overrides)
+        spec = spec or load_run_spec(saved, entry["trial"], request.overrides)
         picked = entry["trial"], entry["session"], options["agent"]
-        policy = policy or load_policy(saved.path, *picked, checkpoint=options["checkpoint"])
+        policy = policy or load_policy(saved.path, *picked, checkpoint=options["checkpoint"], trust=request.trust)
     assert spec
+    if request.trust and isinstance(policy, Path) and policy.is_dir():
+        policy = load_policy(policy, trust=True)
     if policy is None and (name := spec.agent[0].algorithm.name) != "Random":
         raise SpecError(f"{name} has learned nothing yet. Use extract@RUN, --policy FILE, or the algorithm Random.")
     return extract(spec, policy, request.out, options["episodes"], options["frames"], options["seed"])
@@ -115,7 +127,7 @@ def _extract(request: Request) -> dict[str, Any]:
 def _report(request: Request) -> dict[str, Any]:
     from slm_lab.analysis.report import write_report
 
-    saved, out = SavedRun(request.run), request.out
+    saved, out = SavedRun(request.run, request.trust), request.out
     others: list[Path] = [SavedRun(other).path for other in request.options["with"] or ()]
     if out and out.resolve() != saved.path.resolve() and (out / "spec.json").exists():
         raise SpecError(f"{out} is another run, and a run is never overwritten. Choose another --out.")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,10 +10,13 @@ from slm_lab.experiment.progress import MAX_BODIES
 from slm_lab.experiment.resolve import learner_rows
 from slm_lab.experiment.session import Session
 
+_MOST_GROUPS = 200
+
 
 def inspect(session: Session) -> dict[str, Any]:
     """What a spec builds."""
     spec = session.spec
+    one_line = cache(lambda codec: " ".join(str(codec.space).split()))
     groups = [
         {
             "bodies": [[group.a, group.e, b] for b in group.slots],
@@ -22,8 +26,8 @@ def inspect(session: Session) -> dict[str, Any]:
             "env": group.env_name,
             "copies": group.copies,
             "stepping": "a generation at a time" if session.evolving else session.envs[group.e].stepping,
-            "observation_space": " ".join(str(group.states.space).split()),
-            "action_space": " ".join(str(group.actions.space).split()),
+            "observation_space": one_line(group.states),
+            "action_space": one_line(group.actions),
         }
         for group in session.aeb_space.groups
     ]
@@ -70,7 +74,7 @@ def describe_population(figures: Mapping[str, Any]) -> str:
 
 def _built(found: dict[str, Any]) -> list[str]:
     lines = ["Resolved spec:", json.dumps({found["name"]: found["spec"]}, indent=2, ensure_ascii=False), ""]
-    for group in found["groups"]:
+    for group in found["groups"][:_MOST_GROUPS]:
         first, last = tuple(group["bodies"][0]), tuple(group["bodies"][-1])
         lines.append(
             f"{f'Body {first}' if first == last else f'Bodies {first} to {last}'}: {group['agent']} in {group['env']}"
@@ -86,6 +90,8 @@ def _built(found: dict[str, Any]) -> list[str]:
             f"  observations  {group['observation_space']}",
             f"  actions       {group['action_space']}",
         ]
+    if (more_groups := len(found["groups"]) - _MOST_GROUPS) > 0:
+        lines.append(f"and {more_groups:,} more groups of bodies, which --json lists")
     for a, agent in enumerate(found["agents"]):
         rate = agent["updates_per_frame"]
         updates = f"{rate:.4g} updates per frame" if rate else "no fixed number of updates per frame"

@@ -10,7 +10,7 @@ from slm_lab.spec.overrides import parse_value, split_assignments
 
 USAGE = "[SPEC_FILE SPEC_NAME] MODE[@RUN]"
 _PICKING = ("trial", "session", "agent", "checkpoint")
-# Each way to write a mode, with the options that it takes besides --json.
+# Each way to write a mode, with the options that it takes besides --json and --trust.
 _OPTIONS = {
     "train": ("set", "var", "out"),
     "train@": ("set", "var", "out", "checkpoint"),
@@ -30,7 +30,7 @@ MODES = tuple(dict.fromkeys(form.rstrip("@") for form in _OPTIONS))
 
 
 class Request:
-    def __init__(self, arguments: list[str], options: dict[str, Any]) -> None:
+    def __init__(self, arguments: list[str], options: dict[str, Any], trust: bool = False) -> None:
         if len(arguments) in (1, 2) and arguments[0].endswith(".json") and not _names_run(arguments[0]):
             _ask_for_the_rest(*arguments)
         if len(arguments) not in (1, 3):
@@ -62,7 +62,7 @@ class Request:
         if self.variables and not self.spec:
             raise SpecError("a run's own spec has no variables left to fill. Use --set.")
         self.out: Path | None = options["out"] and options["out"].expanduser()
-        self.options = options
+        self.options, self.trust = options, trust
 
 
 def _names_run(word: str) -> bool:

@@ -1,8 +1,10 @@
-"""Turning a function of tensors into a native package, with AOTInductor."""
+"""Turning a function of tensors into a native library, with AOTInductor."""
 
+import hashlib
 import os
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +56,7 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
 
 
 def build_package(function: Callable[..., object], inputs: Sequence[Tensor], path: Path) -> None:
-    """Compile a function that works in place on its inputs, and move the package to `path` in one step."""
+    """Compile a function that works in place on its inputs, and move the library to `path` in one step."""
     aten = torch.ops.aten
     rewrites: Any = {
         aten.tanh.default: _tanh,
@@ -82,4 +84,16 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
         program = torch.export.export(graph, tuple(inputs))
         package = Path(packages) / "step.pt2"
         aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(OPTIONS))
-        package.replace(path)
+        # Torch's loader would unpack the package into a temporary folder, which a worker that is ended leaves behind.
+        with zipfile.ZipFile(package) as archive:
+            [library] = [name for name in archive.namelist() if name.endswith((".so", ".pyd"))]
+            Path(archive.extract(library, packages)).replace(path)
+    path.with_suffix(".sha256").write_text(hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a library is there as it was built. Loading one that is cut short would crash the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == hashlib.sha256(path.read_bytes()).hexdigest().encode()
+    except FileNotFoundError:
+        return False

@@ -45,22 +45,18 @@ class Compiler:
 
     def load(self, name: str, digest: str, function: Callable[..., object], inputs: Sequence[Tensor]) -> Any:
         """A runner for `function`, whose fingerprint is `digest`. It is built if the cache lacks it."""
-        path = cache_folder() / f"{_cache_key(digest)}.pt2"
+        path = cache_folder() / f"{_cache_key(digest)}.so"
         path.parent.mkdir(parents=True, exist_ok=True)
         self.building = True
         try:
             # Processes that want the same step wait for one build.
             with filelock.FileLock(path.with_suffix(".lock")):
-                try:
-                    runner = _open(path) if path.exists() else None
-                except RuntimeError:  # a damaged package
-                    runner = None
-                if runner is None:
+                if not build.is_intact(path):
                     log.info("Compiling %s. This takes about 10 s, once.", name)
                     started = time.perf_counter()
                     build.build_package(function, inputs, path)
                     log.debug("Compiled %s in %.1f s", name, time.perf_counter() - started)
-                    runner = _open(path)
+                runner = _open(path)
         finally:
             self.building = False
         self.compiled_steps.add(name)
@@ -68,7 +64,7 @@ class Compiler:
 
 
 def _open(path: Path) -> Any:
-    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1)
+    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
 
 
 def _cache_key(digest: str) -> str:

@@ -4,24 +4,36 @@ The module stays on the CPU, where it is saved and loaded. Its steps compute wit
 the device and are copied back only when they are asked for.
 """
 
+import gc
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slm_lab.compute import hardware
 from slm_lab.compute.functional import Batch
 from slm_lab.compute.weights import state_tensors, substituted
 
 log = logging.getLogger(__name__)
 
 _WARM_UPS = 3  # runs before a capture, in which CUDA's libraries set themselves up
+REPLAY_SHARE = 0.5  # of a device's memory, at most, goes to a replay
+# Freeing a graph can free a workspace that another replays on (pytorch issue 193402). So this list keeps every graph
+# from the garbage collector, and they are all freed together.
+_graphs: list[tuple["DeviceStep", Any]] = []
 
 
-def find_gpu() -> torch.device | None:
-    return torch.device("cuda") if torch.cuda.is_available() else None
+def release_graphs() -> None:
+    """Free this process's CUDA graphs. A step that is called again is captured again."""
+    while _graphs:
+        step, graph = _graphs.pop()
+        step.graph = None
+        with suppress(RuntimeError):  # the device may be what has failed
+            graph.reset()
 
 
 class DeviceColumn:
@@ -33,14 +45,53 @@ class DeviceColumn:
     def __len__(self) -> int:
         return len(self.tensor)
 
-    def __getitem__(self, rows: int | slice) -> "DeviceColumn":
+    def __getitem__(self, rows: Any) -> "DeviceColumn":
         return DeviceColumn(self.tensor[rows])
 
-    def take(self, rows: np.ndarray, axis: int) -> "DeviceColumn":
-        return DeviceColumn(self.tensor.index_select(axis, torch.from_numpy(rows).to(self.tensor.device)))
+    def __setitem__(self, rows: Any, array: np.ndarray) -> None:
+        self.tensor[rows] = torch.from_numpy(array).to(self.tensor.device)
+
+    def reshape(self, shape: tuple[int, ...]) -> "DeviceColumn":
+        return DeviceColumn(self.tensor.reshape(shape))
+
+    def take(self, rows: np.ndarray, axis: Literal[0]) -> "DeviceColumn":
+        return self[torch.from_numpy(rows).to(self.tensor.device)]
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         return self.tensor.cpu().numpy()
+
+
+class DeviceRings:
+    """The device's copy of arrays that are written row after row, round and round. Each row is sent once."""
+
+    def __init__(self, rings: Mapping[str, np.ndarray], device: torch.device) -> None:
+        self._rings, self._device, self._sent = rings, device, 0
+        self.columns = {
+            name: DeviceColumn(torch.empty_like(torch.from_numpy(ring), device=device)) for name, ring in rings.items()
+        }
+
+    @classmethod
+    def where_they_fit(cls, rings: Mapping[str, np.ndarray], device: torch.device) -> "DeviceRings | None":
+        if sum(ring.nbytes for ring in rings.values()) <= REPLAY_SHARE * hardware.gpu_memory(device)[0]:
+            with suppress(torch.OutOfMemoryError):
+                return cls(rings, device)
+        return None
+
+    def catch_up(self, written: int) -> None:
+        """Send the new rows, now that this many have been written in all."""
+        for name, ring in self._rings.items():
+            first = max(self._sent, written - len(ring))
+            while first < written:
+                start = first % len(ring)
+                count = min(written - first, len(ring) - start)
+                self.columns[name].tensor[start : start + count].copy_(torch.from_numpy(ring[start : start + count]))
+                first += count
+        self._sent = written
+
+    def take(self, names: list[str], rows: np.ndarray) -> dict[str, DeviceColumn]:
+        """The same rows of several rings, for the price of sending one index."""
+        index = torch.from_numpy(rows).to(self._device)
+        return {name: self.columns[name][index] for name in names}
 
 
 class Twins:
@@ -83,12 +134,8 @@ class Twins:
                 self._sent[name] = now
 
     def evaluate(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
-        """Run a function of the module on the device. Convolutions keep to algorithms that repeat exactly."""
-        with (
-            substituted(self._owner, self.state),
-            self.device,
-            torch.backends.cudnn.flags(enabled=True, deterministic=True),
-        ):
+        """Run a function of the module on the device."""
+        with substituted(self._owner, self.state), self.device, _repeatable_convolutions():
             return function({name: tensor.to(self.device) for name, tensor in batch.items()})
 
 
@@ -99,17 +146,10 @@ class DeviceStep:
     """
 
     def __init__(self, name: str, twins: Twins, function: Callable[[Batch], Batch], batch: Batch) -> None:
-        self._twins, self._function, self._host = twins, function, batch
+        self._name, self._twins, self._function, self._host = name, twins, function, batch
         self._batch = {key: tensor.to(twins.device, copy=True) for key, tensor in batch.items()}
         self.graph: Any = None
-        if twins.device.type == "cuda":
-            before = {key: tensor.clone() for key, tensor in twins.state.items()}
-            try:
-                self._capture()
-            except RuntimeError as error:
-                log.warning("%s runs eagerly, because capturing it failed (%s).", name, str(error).partition("\n")[0])
-            for key, tensor in before.items():  # the warm-up has trained
-                twins.state[key].copy_(tensor)
+        self.can_be_captured = twins.device.type == "cuda"
 
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
         for key, host in self._host.items():
@@ -121,6 +161,8 @@ class DeviceStep:
                 host.numpy()[...] = column
             self._batch[key].copy_(host)
         self._twins.refresh()
+        if self.can_be_captured and not self.graph:
+            self._capture()
         if self.graph:
             self.graph.replay()
         else:
@@ -132,12 +174,48 @@ class DeviceStep:
         self._results = {key: tensor.detach() for key, tensor in results.items()}
 
     def _capture(self) -> None:
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_WARM_UPS):
-                self._run()
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            self._run()
-        self.graph = graph
+        """`torch.cuda.graph` would use one stream for every graph, and stay on it after a failure."""
+        before = {key: tensor.clone() for key, tensor in self._twins.state.items()}
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        _graphs.append((self, graph))
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream), _no_garbage_collection():
+                for _ in range(_WARM_UPS):
+                    self._run()
+                stream.synchronize()
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    self._run()
+                finally:
+                    graph.capture_end()
+            self.graph = graph
+        except RuntimeError as error:
+            self.can_be_captured = False
+            log.warning("%s runs eagerly, because capturing it failed (%s).", self._name, str(error).partition("\n")[0])
+        torch.cuda.current_stream().wait_stream(stream)
+        for key, tensor in before.items():  # the warm-up has trained
+            self._twins.state[key].copy_(tensor)
+
+
+@contextmanager
+def _repeatable_convolutions() -> Iterator[None]:
+    """`cudnn.flags` would set the precision too, which is the user's to choose."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.deterministic, cudnn.benchmark = (cudnn.deterministic, cudnn.benchmark), True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Freeing an object of CUDA's in the middle of a capture breaks it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

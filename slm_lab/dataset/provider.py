@@ -5,7 +5,6 @@ import mmap
 import multiprocessing
 import os
 import sys
-import tempfile
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from slm_lab.dataset.stage import Frames, Layout, Script, Stage
 from slm_lab.workers.process import Worker
+from slm_lab.workers.shared import shared_file
 
 
 class Provider(IterableDataset[Frames]):
@@ -79,14 +79,14 @@ class _Queue:
 
     def __init__(self, script: Script, layout: Layout, numbers: Iterator[int], workers: int, queued: int) -> None:
         self._layout, self._numbers, self.owner = layout, numbers, os.getpid()
-        in_memory = hasattr(os, "memfd_create")
-        self._file = os.fdopen(os.memfd_create("batches"), "r+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = shared_file()
         self._stride = math.ceil(layout.bytes / mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         self._buffers: list[mmap.mmap] = []
         self._free: list[int] = []
         self._ordered: deque[tuple[Worker, int]] = deque()  # each batch's worker and buffer, in order
-        stage, shared = partial(Stage, script), [self._file.fileno()]
-        self._workers = [Worker(f"provider worker {index}", stage, shared) for index in range(workers)]
+        self._workers = [
+            Worker(f"provider worker {index}", partial(Stage, script), self._file) for index in range(workers)
+        ]
         for index in range(queued):
             self._order(self._workers[index % workers])
 
@@ -116,5 +116,5 @@ class _Queue:
             self._free.append(len(self._buffers))
             self._buffers.append(mmap.mmap(self._file.fileno(), self._stride, offset=len(self._buffers) * self._stride))
         buffer = self._free.pop()
-        worker.send("fill_batch", number, self._layout.size, self._file.fileno(), buffer * self._stride)
+        worker.send("fill_batch", number, self._layout.size, buffer * self._stride)
         self._ordered.append((worker, buffer))

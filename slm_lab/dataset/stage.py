@@ -71,7 +71,9 @@ class _Step(NamedTuple):
 
 
 class Stage:
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: Script, descriptor: int = -1) -> None:
+        """`descriptor` is that of the shared file, in a provider's worker."""
+        self._descriptor, self.reads_variables = descriptor, script.factory.reads_variables
         self._seed, self._settings = script.seed, (settings := script.settings)
         with seeded_globals(derive_seed(script.seed, "build")), ExitStack() as on_failure:
             script.factory.registrations.install()
@@ -122,12 +124,12 @@ class Stage:
             raise SpecError(f"observations of {space} are not one array. Use on_frame to pick one.")
         return Layout(size, space.shape, np.dtype(space.dtype))
 
-    def fill_batch(self, number: int, size: int, descriptor: int, offset: int) -> None:
+    def fill_batch(self, number: int, size: int, offset: int) -> None:
         """Play a batch into shared memory. Only its first reset is seeded: on Atari one costs hundreds of steps."""
         if offset not in self._buffers:
             layout = self.frames_layout(size)
             self._buffers[offset] = layout.frames(
-                np.frombuffer(mmap.mmap(descriptor, layout.bytes, offset=offset), np.uint8)
+                np.frombuffer(mmap.mmap(self._descriptor, layout.bytes, offset=offset), np.uint8)
             )
         observations, first = self._buffers[offset]
         seed = (derive_seed(self._seed, "batch") + number) % 2**31

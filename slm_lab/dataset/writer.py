@@ -1,6 +1,16 @@
-"""Streaming episodes into a Minari dataset."""
+"""Streaming episodes into a Minari dataset that is whole at every moment.
 
+A fault in the middle of a write can ruin an HDF5 file, so none is ever changed in place. Each batch of episodes is a
+new file in `parts/`, and Minari's `main_data.hdf5` has a link to each episode. A part, then the links and then the
+metadata are each written beside their place and renamed into it.
+"""
+
+import io
+import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,74 +21,151 @@ from slm_lab.dataset.stage import Stage
 from slm_lab.env.info import flat_mask
 from slm_lab.env.recorded.minari import import_minari
 from slm_lab.space.observations import MASK
+from slm_lab.spec.credentials import find_credentials
 from slm_lab.spec.errors import SpecError
-from slm_lab.storage.files import file_stem, writing
+from slm_lab.storage.files import file_stem, flush_to_disk, write_atomically, writing
 from slm_lab.storage.table import Table
 
-_WAITING_SECONDS, _WAITING_STEPS = 1.0, 1000  # Minari opens its files for each write, so short episodes go together
+_BATCH_SECONDS = 0.25  # for which episodes gather, at least
+_LINK_SHARE = 0.1  # of the time, at most, goes into rewriting the links
+_MOST_WAITING_BYTES = 2**27
 
 
 class DatasetWriter:
-    """Writes `<root>/<name>-v0/`, lossless, and `<root>/episodes.csv`. Call `flush` at the end, however it comes."""
+    """Writes `<root>/<name>-v0/`, lossless, and `<root>/episodes.csv`. Call `close` at the end, however it comes.
+
+    A thread writes, so a finished episode reaches the disk within a moment, however long the next one takes.
+    """
 
     def __init__(self, root: Path, name: str, stage: Stage, algorithm: str) -> None:
-        self._minari, self.id = import_minari(), f"{file_stem(name)}-v0"
+        minari, self.id = import_minari(), f"{file_stem(name)}-v0"
         self._table = Table(root / "episodes.csv", ["seed", "length", "total_reward"])
-        self._path = root.absolute() / self.id / "data"  # Minari cannot write to a relative one
-        if self._path.parent.exists() or self._table.path.exists():
+        self._path, self._action_space = root / self.id / "data", stage.action_space
+        if (self._path / "metadata.json").exists() or self._table.path.exists():
             raise SpecError(f"{root} already has a dataset, which is never overwritten. Choose another --out.")
-        with writing(self._path):
-            self._path.mkdir(parents=True)
-            env_spec = stage.env.spec if stage.is_plain else None
-            spaces = stage.observation_space, stage.action_space
-            storage = self._minari.dataset.minari_storage.MinariStorage
-            self._storage = storage.new(self._path, *spaces, env_spec, jpeg_encoding=False)
-            about = {"dataset_id": self.id, "minari_version": self._minari.__version__, "algorithm_name": algorithm}
-            self._storage.update_metadata(about)
-            self._storage.update_episodes([])
+        self._metadata: dict[str, Any] = {
+            "dataset_id": self.id,
+            "minari_version": minari.__version__,
+            "algorithm_name": algorithm,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "observation_space": minari.serialization.serialize_space(stage.observation_space),
+            "action_space": minari.serialization.serialize_space(stage.action_space),
+        } | _env_spec_of(stage)
+        self.episodes = self.steps = self._bytes = 0
+        self.total_reward = 0.0
+        self._links, self._pause = io.BytesIO(), _BATCH_SECONDS
+        self._publish("", 0, 0)
         self._table.start()
         self._waiting: list[Episode] = []
-        self._flushed_at = time.monotonic()
-        self.episodes = self.steps = 0
-        self.total_reward = 0.0
+        self._waiting_bytes, self._closing = 0, False
+        self._changed = threading.Condition()
+        self._thread = ThreadPoolExecutor(1)
+        self._work = self._thread.submit(self._keep_writing)
 
     def add(self, episode: Episode) -> None:
-        self._waiting.append(episode)
-        if sum(map(len, self._waiting)) >= _WAITING_STEPS or time.monotonic() - self._flushed_at > _WAITING_SECONDS:
-            self.flush()
+        """It raises what an earlier write has raised."""
+        with self._changed:
+            self._waiting.append(episode)
+            self._waiting_bytes += _size(episode.observations)
+            if self._waiting_bytes > _MOST_WAITING_BYTES and not self._work.done():
+                self._write_waiting()
+        if self._work.done():
+            self._work.result()
 
-    def flush(self) -> None:
-        waiting, self._waiting, self._flushed_at = self._waiting, [], time.monotonic()
-        if not waiting:
-            return
-        buffer = self._minari.data_collector.EpisodeBuffer
-        with writing(self._path):
-            self._storage.update_episodes(
-                buffer(
-                    None,
-                    own.seed,
-                    None,
-                    own.observations,
-                    own.actions,
-                    own.rewards,
-                    own.terminations,
-                    own.truncations,
-                    _columns([self._flat(info) for info in own.infos]),
-                )
-                for own in waiting
-            )
-        lengths, returns = np.array([len(own) for own in waiting]), np.array([own.total_reward for own in waiting])
-        self._table.append(
-            {"seed": np.array([own.seed for own in waiting]), "length": lengths, "total_reward": returns}
-        )
-        self.episodes, self.steps = self.episodes + len(waiting), self.steps + int(lengths.sum())
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._thread.shutdown()
+        self._work.result()
+
+    def _keep_writing(self) -> None:
+        """It keeps the lock as it writes. If play went on, it would starve this thread of Python's own lock."""
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._closing, self._pause):
+                self._write_waiting()
+            self._write_waiting()
+
+    def _write_waiting(self) -> None:
+        batch, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        if batch:
+            self._write(batch)
+
+    def _write(self, batch: list[Episode]) -> None:
+        import h5py
+
+        data, part = io.BytesIO(), f"parts/{self.episodes:08d}.hdf5"
+        with h5py.File(data, "w") as file:
+            for number, episode in enumerate(batch, start=self.episodes):
+                group = file.create_group(f"episode_{number}")
+                group.attrs.update(id=number, seed=episode.seed, total_steps=len(episode))
+                names = ("observations", "actions", "rewards", "terminations", "truncations")
+                infos = _columns([self._flat(info) for info in episode.infos])
+                _store(group, {name: getattr(episode, name) for name in names} | {"infos": infos})
+        write_atomically(self._path / part, data.getbuffer())
+        self._bytes += data.getbuffer().nbytes
+        lengths, returns = np.array([len(own) for own in batch]), np.array([own.total_reward for own in batch])
+        self._publish(part, len(batch), int(lengths.sum()))
         self.total_reward += float(returns.sum())
+        self._table.append({"seed": np.array([own.seed for own in batch]), "length": lengths, "total_reward": returns})
+
+    def _publish(self, part: str, episodes: int, steps: int) -> None:
+        """Link to the episodes of a part that is on the disk, and only then count them."""
+        import h5py
+
+        with h5py.File(self._links, "a" if part else "w", track_order=True) as file:
+            for number in range(self.episodes, self.episodes + episodes):
+                file[f"episode_{number}"] = h5py.ExternalLink(part, f"episode_{number}")
+        started = time.monotonic()
+        with writing(self._path):
+            if part:
+                flush_to_disk((self._path / part).parent)
+            write_atomically(self._path / "main_data.hdf5", self._links.getvalue())
+            flush_to_disk(self._path)
+        totals = {"total_episodes": self.episodes + episodes, "total_steps": self.steps + steps}
+        totals_and_size = totals | {"dataset_size": round(self._bytes / 1e6, 1)}
+        write_atomically(self._path / "metadata.json", json.dumps(self._metadata | totals_and_size).encode())
+        self.episodes, self.steps = totals.values()
+        self._pause = max(_BATCH_SECONDS, min(time.monotonic() - started, self._links.tell() / 1e8) / _LINK_SHARE)
 
     def _flat(self, info: dict[str, Any]) -> dict[str, Any]:
         """An action mask becomes one array."""
         if MASK not in info:
             return info
-        return info | {MASK: flat_mask(info[MASK], self._storage.action_space).astype(np.int8)}
+        return info | {MASK: flat_mask(info[MASK], self._action_space).astype(np.int8)}
+
+
+def _env_spec_of(stage: Stage) -> dict[str, str]:
+    """What lets Minari build the environment again, where JSON can hold that and it has no secret."""
+    spec = stage.env.spec if stage.is_plain and not stage.reads_variables else None
+    if spec is None:
+        return {}
+    if callable(entry := spec.entry_point):
+        name = getattr(entry, "__qualname__", "")
+        if not name.isidentifier() or entry.__module__ == "__main__":
+            return {}
+        spec = replace(spec, entry_point=f"{entry.__module__}:{name}")
+    try:
+        text = spec.to_json()
+    except (TypeError, ValueError):
+        return {}
+    return {} if find_credentials(json.loads(text)) else {"env_spec": text}
+
+
+def _size(tree: Any) -> int:
+    if isinstance(tree, np.ndarray):
+        return tree.nbytes
+    return sum(map(_size, tree.values() if isinstance(tree, dict) else tree))
+
+
+def _store(group: Any, tree: dict[str, Any] | tuple[Any, ...]) -> None:
+    """In Minari's layout: a group for each dict or tuple, and a dataset for each array."""
+    for key, value in tree.items() if isinstance(tree, dict) else ((f"_index_{i}", v) for i, v in enumerate(tree)):
+        if isinstance(value, dict | tuple):
+            _store(group.create_group(key), value)
+        else:
+            group[key] = value
 
 
 def _columns(infos: list[dict[str, Any]]) -> dict[str, Any]:

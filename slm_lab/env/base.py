@@ -12,11 +12,13 @@ from slm_lab.space.aeb_space import AEBSpace, StepSpace
 from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
 from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS
+from slm_lab.space.observations import Normalizing
 from slm_lab.space.seating import Seating
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError, nearest, show
 from slm_lab.spec.registry import Registry
 from slm_lab.spec.settings import Arguments, Count, Positive, Settings, either
+from slm_lab.storage.files import printable
 
 
 class EnvSettings(Settings):
@@ -36,8 +38,9 @@ class EnvSettings(Settings):
     """Steps after which an episode is truncated, in place of the environment's own limit."""
     clock_speed: Count = 1
     """With several environments: one of speed k steps k times for each step of one of speed 1."""
-    normalize_obs: bool = False
-    """Give the nets states scaled by their running mean and deviation, and clipped at ±10."""
+    normalize_obs: Annotated[Normalizing, either('true, false or "vectors"')] = False
+    """Give the nets states scaled by their running mean and deviation, and clipped at ±10. `vectors` leaves images and
+    one-hot choices as they are."""
     normalize_reward: bool = False
     """Learn from rewards divided by the running deviation of the discounted return, and clipped at ±10."""
     reward_scale: Annotated[Positive | Literal["sign"] | None, either('a positive number, "sign" or null')] = None
@@ -83,6 +86,10 @@ class EnvSettings(Settings):
         if not (self.max_frame or self.max_generation):
             raise SpecError("this key is required", "max_frame")
         return self
+
+    @property
+    def info_columns(self) -> list[str]:
+        return [printable(key) for key in self.info_keys]
 
     @property
     def frame_budget(self) -> int:

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +16,7 @@ from slm_lab.env.findings import Findings
 from slm_lab.space.rows import Allocator
 from slm_lab.space.seeds import GlobalGenerators, derive_seed
 from slm_lab.workers.process import Worker
+from slm_lab.workers.shared import shared_file
 
 _ALIGNMENT = 64
 # Workers pay when a tick outweighs a round trip to them, and the run outweighs their start.
@@ -76,7 +76,7 @@ def _shared_rows(plan: Plan, descriptor: int) -> Any:
 
 
 class _InWorker:
-    def __init__(self, plan: Plan, descriptor: int, start: int, stop: int, render_mode: str | None) -> None:
+    def __init__(self, plan: Plan, start: int, stop: int, render_mode: str | None, descriptor: int) -> None:
         plan.factory.registrations.install()
         self._stepper, self._start = plan.stepper(_shared_rows(plan, descriptor), start, stop, render_mode), start
 
@@ -102,7 +102,7 @@ class Pool:
         self._plan, self._render_mode = plan, render_mode
         self._bounds = list(pairwise(math.ceil(plan.count * share / processes) for share in range(processes + 1)))
         plan.allocate(measure := _Carver())
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # it has no name, so nothing can be left behind
+        self._file = shared_file()
         self._file.truncate(measure.size)
         self.rows = _shared_rows(plan, self._file.fileno())
         self._workers: list[Worker] = []
@@ -149,9 +149,8 @@ class Pool:
 
     def _start_workers(self) -> None:
         for start, stop in self._bounds[len(self._workers) :]:
-            descriptor = self._file.fileno()
-            copies = partial(_InWorker, self._plan, descriptor, start, stop, self._render_mode)
-            self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, [descriptor]))
+            copies = partial(_InWorker, self._plan, start, stop, self._render_mode)
+            self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, self._file))
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         if len(self._workers) < len(self._bounds):

@@ -6,6 +6,8 @@ from typing import Any
 
 import gymnasium
 
+from slm_lab.spec.credentials import named_strings
+
 STOCK_PACKAGES = ("gymnasium", "ale_py", "pettingzoo", "mpe2", "slm_lab")
 
 
@@ -56,8 +58,4 @@ def _picked(registry: dict[str, Any], ids: set[str]) -> dict[str, Any]:
 
 
 def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+    return (text for _, text in named_strings(value))

@@ -1,7 +1,6 @@
 """The base of environments whose copies are Python objects, stepped here or in workers."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from slm_lab.env.pool import Plan, Pool, worth_workers
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.space.aeb_space import StepSpace
 from slm_lab.space.volume import DataSpace
-from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.errors import MachineError, RunError, SpecError
 from slm_lab.workers.watchdog import Call, Watchdog
 
 log = logging.getLogger(__name__)
@@ -112,7 +111,7 @@ class SteppedEnv(Env):
     def _count_processes(self, copies: int, suits_workers: Callable[[], bool]) -> int:
         """How many processes share the copies, where these need none of their own."""
         stepping = self.settings.stepping
-        in_place = self.settings.is_isolated or self.purpose.render_mode or stepping == "process" or os.name != "posix"
+        in_place = self.settings.is_isolated or self.purpose.render_mode or stepping == "process"
         if in_place or not self.can_leave_process:
             return 1
         if stepping == "workers":
@@ -156,6 +155,8 @@ class SteppedEnv(Env):
         place = self._locate(error.copy_index) if hasattr(error, "copy_index") else self.locate()
         if isinstance(error, SpecError) and self.purpose.probing:
             raise error
+        if isinstance(error, MachineError):
+            raise type(error)(f"{place}: {error}") from None
         if isinstance(error, RunError | SpecError):
             raise RunError(f"{place}: {error}") from None
         error.add_note(f"This happened in {place}.")

@@ -18,10 +18,11 @@ _DIFFERS = "From there on, this run differs from one that was never stopped."
 class Caveats:
     """The first sentence of each kind."""
 
-    saved = ("texts",)
+    saved = ("texts", "device")
 
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
+        self.device = ""  # that the session has trained on, where that is known
 
     def add(self, kind: Kind, text: str) -> None:
         if kind not in self.texts or kind == "inexact_resume":
@@ -36,6 +37,14 @@ class Caveats:
         elif outcome.cause:
             advice = "If they affect play, the resume is not exact. To save them, write get_state and set_state."
             self.add("inexact_resume", f"{place} is back where it was, but {outcome.cause}. {advice}")
+
+    def note_device(self, device: str) -> None:
+        if self.device not in ("", device):
+            moved = (
+                f"The run has trained on the {self.device}, and goes on with the {device}, so the resume is not exact"
+            )
+            self.add("inexact_resume", f"{moved}. {_DIFFERS}")
+        self.device = device
 
     def note_unsaved(self, name: str, state: Any) -> None:
         """`state` is what a checkpoint holds of the agent of this name."""

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
+from slm_lab.compute.hardware import cuda_devices
 from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.experiment.evolving import evolver
-from slm_lab.experiment.footprint import sessions_at_once
+from slm_lab.experiment.footprint import Footprint, sessions_at_once
 from slm_lab.experiment.record import Record
 from slm_lab.experiment.runner import Job, RemoteRunner, Runner, Update
 from slm_lab.experiment.signals import deferred_interrupts
@@ -23,12 +24,13 @@ Watcher = Callable[[Job, Update], None]
 _ATTEMPTS = 3  # at a session whose worker is lost before it reaches another checkpoint
 
 
-def make_executor(spec: Spec, sessions: int, replays: int, isolated: bool = False) -> Executor:
+def make_executor(spec: Spec, sessions: int, footprint: Footprint, isolated: bool = False) -> Executor:
     """For a resolved spec. `isolated` keeps even one session at a time out of this process, which it might crash."""
-    meta, size = spec.meta, sessions_at_once(spec, sessions, replays)
+    meta, size = spec.meta, sessions_at_once(spec, sessions, footprint)
     # A lone session that evolves stays here, and has its individuals scored on the cluster.
     if meta.executor == "ray" and (sessions > 1 or isolated or evolver(spec) is None):
-        return ray_cluster(RemoteRunner, size, meta.threads or 1, meta.ray_address)
+        gpus = len(cuda_devices()) if spec.asks_for_gpu else None
+        return ray_cluster(RemoteRunner, size, meta.threads or 1, meta.ray_address, gpus)
     return Processes(RemoteRunner, size) if size > 1 or isolated else InProcess(Runner)
 
 
@@ -44,9 +46,9 @@ class Dispatcher:
         self._told: set[str] = set()
         self.interrupted = False
 
-    def halt(self, trial: int) -> None:
-        """Have a trial's sessions save and stop."""
-        self._halted |= {job for job in (*self._active.values(), *self._waiting) if job.trial == trial}
+    def halt(self, trial: int | None = None) -> None:
+        """Have a trial's sessions, or all, save and stop."""
+        self._halted |= {job for job in (*self._active.values(), *self._waiting) if trial in (None, job.trial)}
 
     def run(self, next_job: Callable[[], Job | None]) -> Iterator[tuple[Job, Update]]:
         """Ask for a job whenever a slot is free, and yield each update. It ends when none runs and none is given."""
@@ -82,6 +84,7 @@ class Dispatcher:
         cores = job.spec.meta.workers or usable_cores()
         sent = replace(job, processes=max(cores // executor.size, 1) if executor.shares_disk else 1)
         if not isinstance(executor, InProcess):
+            sent.gpu_turn = slot if job.spec.asks_for_gpu else None
             files = None if executor.shares_disk else Mirror(job.folder).changes()
             sent = replace(sent, session=None, files=files, registrations=WorkerRegistrations(job.spec.model_dump()))
         executor.submit(slot, "start", sent)

@@ -10,7 +10,6 @@ from slm_lab.dataset.extractor import Extractor
 from slm_lab.dataset.writer import DatasetWriter
 from slm_lab.env.recorded.minari import import_minari
 from slm_lab.experiment.record import versions
-from slm_lab.experiment.signals import deferred_interrupts
 from slm_lab.experiment.spec import Spec
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.archive import FORMAT
@@ -25,7 +24,7 @@ _NOTICE_SECONDS = 10.0
 def extract(
     spec: Spec, policy: Any, out: Path | None, episodes: int | None, frames: int | None, seed: int | None
 ) -> dict[str, Any]:
-    """Returns a summary. On Ctrl-C or SIGTERM the finished episodes are kept."""
+    """Returns a summary. However it ends, the finished episodes are kept."""
     with spec.explaining():
         if len(spec.env) > 1:
             raise SpecError("extract plays one environment. Give a spec that has only that one.", "env")
@@ -46,26 +45,10 @@ def extract(
 
 
 def _stream(extractor: Extractor, writer: DatasetWriter, episodes: int | None, frames: int | None) -> None:
-    writing = stopping = False
-
-    def request_stop() -> bool:
-        """A write is never cut short, as that would damage the whole file."""
-        nonlocal stopping
-        stopping = True
-        return not writing
-
     told_at = time.monotonic()
-    with deferred_interrupts(request_stop), closing(extractor.episodes(episodes, steps=frames)) as played:
-        try:
-            for episode in played:
-                writing = True
-                writer.add(episode)
-                writing = False
-                if stopping:
-                    raise KeyboardInterrupt
-                if time.monotonic() - told_at > _NOTICE_SECONDS:
-                    told_at = time.monotonic()
-                    log.info("%s episodes, %s frames", f"{writer.episodes:,}", f"{writer.steps:,}")
-        finally:
-            writing = True
-            writer.flush()
+    with closing(writer), closing(extractor.episodes(episodes, steps=frames)) as played:
+        for episode in played:
+            writer.add(episode)
+            if time.monotonic() - told_at > _NOTICE_SECONDS:
+                told_at = time.monotonic()
+                log.info("%s episodes, %s frames", f"{writer.episodes:,}", f"{writer.steps:,}")

@@ -4,8 +4,8 @@ from typing import Any
 
 # What each kind of environment did in format 1.
 _ENV_KEYS_OF_1: dict[str, dict[str, Any]] = {
-    "gymnasium": {"mask_sources": ["info"], "scale_bytes": "all"},
-    "pettingzoo": {"mask_sources": ["info", "observation"], "scale_bytes": "all"},
+    "gymnasium": {"mask_sources": ["info"], "scale_bytes": "all", "isolation": "none"},
+    "pettingzoo": {"mask_sources": ["info", "observation"], "scale_bytes": "all", "isolation": "none"},
     "dataset": {"mask_sources": ["info"], "scale_bytes": "all"},
 }
 
@@ -24,7 +24,10 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     """Add, in place, what format 1 did not save."""
     if "caveats" in state["training"]:
         return state
-    state["training"] |= {"caveats": {"texts": {}}, "evaluators": [{"carried": []} for _ in state["envs"]]}
+    state["training"] |= {
+        "caveats": {"texts": {}, "device": ""},
+        "evaluators": [{"carried": []} for _ in state["envs"]],
+    }
     state["session"]["loop"]["carried"] = []
     for _, _, log in state["session"]["aeb_space"]:
         log["longest"] = 0

@@ -14,6 +14,7 @@ from slm_lab.experiment.stopwatch import Stopwatch
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS, GroupLog
 from slm_lab.space.rows import Columns
+from slm_lab.storage.files import printable
 from slm_lab.storage.state import restore
 from slm_lab.storage.table import Table
 
@@ -143,7 +144,8 @@ class Journal:
 
     def _renamed(self, report: dict[str, Any]) -> dict[str, Any]:
         """Where an algorithm's statistic has the name of an info key, the statistic gives way."""
-        return {f"agent_{name}" if name in self._info_keys else name: value for name, value in report.items()}
+        named = {printable(str(name)): value for name, value in report.items()}
+        return {f"agent_{name}" if name in self._info_keys else name: value for name, value in named.items()}
 
     def _stamp(self, own: GroupLog, frame: int) -> dict[str, Any]:
         steps = self._algorithms[own.group.a].updates_of(own.group)

@@ -24,6 +24,7 @@ from slm_lab.rollout.evaluation import Evaluator, score_bodies
 from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
 from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
 from slm_lab.rollout.video import check_video_path, has_display, record
+from slm_lab.space.leaves import OUTLINES
 from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError, SpecError, under
@@ -92,8 +93,12 @@ class Playback:
             bodies = distinct_bodies(pick_bodies(saved, None, None))
             for packed, index in bodies:
                 name = file_stem(saved["settings"]["name"])
-                place = f"_e{packed['e']}b{packed['slots'][index]}" if len(bodies) > 1 else ""
-                files.append(folder / f"agent{saved['a']}_{name}{place}{origin}.onnx")
+                place = f"_e{int(packed['e'])}b{int(packed['slots'][index])}" if len(bodies) > 1 else ""
+                files.append(folder / f"agent{int(saved['a'])}_{name}{place}{origin}.onnx")
+                if files[-1].exists() and OUTLINES.encode() not in files[-1].read_bytes():
+                    raise SpecError(
+                        f"{files[-1]} is no earlier export, and is never overwritten. Choose another --out."
+                    )
                 write_atomically(files[-1], to_onnx(Policy(saved, packed, index)))
         picked = {key: entry[key] for key in ("trial", "session")} | {"checkpoint": policy["checkpoint"]}
         return self._summary("export", []) | picked | {"files": list(map(str, files))}
@@ -101,7 +106,7 @@ class Playback:
     def _require_own_world(self, episodes: int | None, seed: int | None) -> None:
         if episodes or seed is not None or self._checkpoint == "best":
             raise SpecError("an ecology has only its last state, so it takes no --episodes, --seed or best checkpoint")
-        check_changes(load_run_spec(self._run.spec_file(self._entries[0]["trial"])), self._spec, resolved=False)
+        check_changes(load_run_spec(self._run, self._entries[0]["trial"]), self._spec, resolved=False)
 
     def _visit(self, watch: Callable[[Visit], object]) -> dict[str, Any]:
         [entry], eager = self._entries, self._spec.replace(meta=self._spec.meta.replace(compile=False))
@@ -113,7 +118,7 @@ class Playback:
 
     def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
         show_warnings_once()
-        spec = inherit_env_keys(self._spec, load_run_spec(self._run.spec_file(self._entries[0]["trial"])))
+        spec = inherit_env_keys(self._spec, load_run_spec(self._run, self._entries[0]["trial"]))
         sessions = []
         for entry in self._entries:
             policy = self._run.policy(entry, self._checkpoint)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from slm_lab.agent.context import task_of
@@ -13,6 +13,7 @@ from slm_lab.experiment.evolving import evolver, idle_env_keys
 from slm_lab.experiment.spec import Spec
 from slm_lab.rollout.allowance import EVAL_MAX_T, fixed_limit
 from slm_lab.space.group import Group
+from slm_lab.spec.credentials import find_credentials, masked, named_strings
 from slm_lab.spec.errors import under
 from slm_lab.workers.process import usable_cores
 
@@ -30,9 +31,9 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     """A spec with nothing left to decide, so that it gives the same run wherever it is run again."""
     meta, max_frame = spec.meta, max(env.frame_budget for env in spec.env)
     evolving = evolver(spec) is not None
-    agents = []
+    agents, groups_of = [], _by_agent(groups)
     for a, agent in enumerate(spec.agent):
-        own = [group for group in groups if group.a == a]
+        own = groups_of[a]
         tasks = {task_of(group, spec.env[group.e], agent): group.states for group in own}
         with under("agent", a):
             agents.append(agent.resolved(learner_rows(spec, own), list(tasks.values())))
@@ -56,6 +57,13 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     return spec.replace(meta=meta)
 
 
+def _by_agent(groups: Sequence[Group]) -> dict[int, list[Group]]:
+    groups_of = defaultdict(list)
+    for group in groups:
+        groups_of[group.a].append(group)
+    return groups_of
+
+
 def learner_rows(spec: Spec, groups: Sequence[Group]) -> int:
     """The most rows that one of an agent's learners acts for. These are all the agent's groups."""
     agent, rows = spec.agent[groups[0].a], Counter[Hashable]()
@@ -77,6 +85,13 @@ def announce(spec: Spec) -> None:
     for name, value in spec.first_params.items():
         advice = f"Pick another with --var {name}=VALUE, or run them all with the search mode"
         log.warning("Of spec_params, only the first %s runs: %s. %s.", name, value, advice)
+    blocks = [env.model_dump() for env in spec.env]
+    if credentials := find_credentials(blocks):
+        for path in (path for path, text in named_strings(blocks) if masked(text, credentials) != text):
+            advice = 'To keep it out of spec.json, write "${env:NAME}" and set that environment variable.'
+            log.warning(
+                "%s looks like a credential, and is masked in the report. %s", spec.spell(("env", *path)), advice
+            )
     for env in spec.env:
         if isinstance(env, SteppedSettings) and not env.findings.repeatable:
             log.warning("%s", unrepeatable_text(env.name))
@@ -96,7 +111,8 @@ def _eval_budget(spec: Spec) -> float | None:
 
 def _eval_max_t(spec: Spec, eval_budget: float | None) -> int | None:
     """None where it has to follow the budget and the length of training's episodes."""
-    limits = [(fixed_limit(env) or 0) if eval_budget else (env.step_limit() or EVAL_MAX_T) for env in spec.env]
+    follows = eval_budget and spec.meta.stop_return is None  # a goal is one for whole episodes
+    limits = [(fixed_limit(env) or 0) if follows else (env.step_limit() or EVAL_MAX_T) for env in spec.env]
     return max(limits) if all(limits) else None
 
 
@@ -126,21 +142,15 @@ def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
 
 def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -> bool:
     """Whether this many sessions that share their compiled code would lose more without it."""
-    learners = [a for a, agent in enumerate(spec.agent) if agent.net]
-    builds = len(
-        {
-            repr((spec.agent[a].replace(name=None, seats=None), group.env_name))
-            for a in learners
-            for group in groups
-            if group.a == a
-        }
-    )
-    return sessions * sum(_seconds_lost(spec, a, groups) for a in learners) > BUILD * builds
+    learners = {a: own for a, own in _by_agent(groups).items() if spec.agent[a].net}
+    kinds = {a: repr(spec.agent[a].replace(name=None, seats=None)) for a in learners}
+    builds = len({(kinds[a], group.env_name) for a, own in learners.items() for group in own})
+    return sessions * sum(_seconds_lost(spec, a, own) for a, own in learners.items()) > BUILD * builds
 
 
-def _seconds_lost(spec: Spec, a: int, groups: Sequence[Group]) -> float:
-    """The time that agent `a` would lose without compiling."""
-    agent, own = spec.agent[a], [group for group in groups if group.a == a]
+def _seconds_lost(spec: Spec, a: int, own: Sequence[Group]) -> float:
+    """The time that agent `a` would lose without compiling. It has these groups."""
+    agent = spec.agent[a]
     ticks = [group.clock.max_frame / group.clock.copies for group in own]
     transitions = sum(
         count * (1 if agent.offline else len(group.rows)) for count, group in zip(ticks, own, strict=True)

@@ -13,6 +13,7 @@ from slm_lab.agent.net.base import TRAINING_KEYS
 from slm_lab.env.settings import ReadingSettings
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec
+from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import Key, SpecError, show
 from slm_lab.spec.values import encode
 from slm_lab.storage.archive import split
@@ -86,7 +87,13 @@ def _look_up(block: Any, keys: list[str]) -> Any:
 
 def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
     """Refuse by name what cannot change, and say whether anything did. Until it is `resolved`, nets are left alone."""
-    changes = list(_differences(earlier.to_json(listed=True), spec.to_json(listed=True), ()))
+    blocks = earlier.to_json(listed=True), spec.to_json(listed=True)
+    hidden = find_credentials(blocks)
+    changes = [
+        (path, masked(before, hidden), masked(after, hidden))
+        for path, before, after in _differences(*blocks, ())
+        if (path[-1], before, after) != ("gpu", "auto", False)  # format 1 left it open
+    ]
     fixed = [
         own
         for own in changes

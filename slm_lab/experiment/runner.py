@@ -4,26 +4,26 @@ import logging
 import shutil
 import sys
 import tempfile
-import traceback
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from slm_lab.compute.hardware import take_gpu_in_turn
 from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.experiment.habitats import Visit
 from slm_lab.experiment.progress import Progress, progress_of
-from slm_lab.experiment.session import Session, Starts
+from slm_lab.experiment.session import Session, Starts, session_seed
 from slm_lab.experiment.spec import Spec
 from slm_lab.experiment.training import Training
 from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.baseline import random_returns
 from slm_lab.rollout.video import MAX_GIF_PICTURES, has_display, record
-from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.errors import MachineError
 from slm_lab.storage.archive import read_archive
 from slm_lab.storage.mirror import Changes, Mirror, apply_changes
-from slm_lab.workers.process import WorkerError
+from slm_lab.workers.process import sendable
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,11 @@ class Job:
     files: Changes | None = None  # those of its folder, for a worker on another disk
     registrations: WorkerRegistrations | None = None
     in_search: bool = False
+    gpu_turn: int | None = None  # by which workers spread over the GPUs
+
+    @property
+    def seed(self) -> int:
+        return session_seed(self.spec, self.index)
 
     @property
     def title(self) -> str:
@@ -106,6 +111,8 @@ class Runner:
                         (mirror := Mirror(folder)).look()
                     if job.registrations:
                         job.registrations.install()
+                    if job.gpu_turn is not None:
+                        take_gpu_in_turn(job.gpu_turn)
                     starts = saved_starts(folder) or job.starts
                     session = job.session or Session(job.spec, index=job.index, processes=job.processes, starts=starts)
                     stack.callback(session.close)
@@ -159,8 +166,7 @@ class RemoteRunner(Runner):
 
     def _packed(self, update: Update) -> Update:
         update.notices, self._notices = self._notices, []
-        if update.error and not isinstance(update.error, RunError | SpecError):
-            update.error = WorkerError("in a worker process:\n" + "".join(traceback.format_exception(update.error)))
+        update.error = update.error and sendable(update.error)
         sys.stdout.flush()
         return update
 
@@ -182,6 +188,8 @@ def _measure_baseline(session: Session) -> list[Any] | None:
             for row in random_returns(env, session.evaluation_purpose(env.e), session.allowance(env.e))
         ]
     except Exception as error:  # the run itself is done, and sound
+        if MachineError.behind(error):
+            raise
         log.warning("Random play could not be measured, so the report has no baseline: %s", error)
         return None
 

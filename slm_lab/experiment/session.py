@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from slm_lab.agent.agent import Agent, build_algorithm
+from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler
+from slm_lab.compute.device import release_graphs
+from slm_lab.compute.hardware import device_name
 from slm_lab.compute.threads import torch_settings
 from slm_lab.dataset.fill import check_fit, fill
 from slm_lab.env.base import ENV_KINDS, Env, Purpose, Resumption
@@ -73,6 +76,7 @@ class Session:
         self.has_run = self.ran_elsewhere = False
         self.caveats = Caveats()
         self._resources = ExitStack()
+        self._resources.callback(release_graphs)
         with spec.explaining(), ExitStack() as on_failure:
             on_failure.callback(self.close)
             spec = with_seed(spec.replace(meta=spec.meta.replace(**_FOR_DEV if dev else {})))
@@ -137,6 +141,12 @@ class Session:
         """Close the environments. `run` does so itself."""
         self._resources.close()
 
+    @property
+    def device(self) -> str:
+        """The name of the GPU that any of its agents trains on, or "CPU"."""
+        placed = (own.twins for own in self.algorithms if isinstance(own, Learner) and own.twins)
+        return next((device_name(twins.device) for twins in placed), "CPU")
+
     def weights(self) -> Columns:
         """All that the agents have learned."""
         return {f"{a}.{name}": array for a, own in enumerate(self.algorithms) for name, array in own.weights().items()}
@@ -168,6 +178,7 @@ class Session:
             "compile_seconds": round(self.compiler.seconds, 2),
             "compiled": sorted(self.compiler.compiled_steps),
             "threads": self.meta.threads,
+            "device": self.device,
             "weights_sha256": weights_sha256([algorithm.weights() for algorithm in self.algorithms]),
             **figures,
             "caveats": dict(self.caveats.texts),
@@ -218,7 +229,7 @@ class Session:
     def _build_agent(self, a: int) -> Agent:
         agent, start = self.spec.agent[a], self.starts.get(str(a))
         homes = [env for env in self.envs if a in env.seating.counts]
-        groups = [group for group in self.aeb_space.groups if group.a == a]
+        groups = list(self.aeb_space.groups_of(a))
         envs = {env.e: env.settings for env in homes}
         with under("agent", a):
             if not any(env.open_seats for env in homes):
@@ -232,7 +243,9 @@ class Session:
             if recordings:
                 self.starts[f"{a}.dataset"] = {"steps": sum(own.steps for own in recordings)}
             recorded = self.starts.get(f"{a}.dataset", {}).get("steps", 0)
-            context = Context(timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded)
+            context = Context(
+                timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded, format=self.meta.format
+            )
             with seeded_globals(derive_seed(self.seed, "weights", a)):
                 algorithm = build_algorithm(context)
             if recordings:

@@ -19,9 +19,11 @@ from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import Key, SpecError, from_source, show, under
 from slm_lab.spec.files import pick_spec, read_spec_file
 from slm_lab.spec.overrides import apply_overrides, fill_first_params, fill_variables, quote_text, unquote_text
+from slm_lab.spec.registry import import_record_modules
 from slm_lab.spec.settings import AS_LIST, Settings
 from slm_lab.spec.syntax import check_depth
 from slm_lab.spec.values import decode
+from slm_lab.storage.saved_run import SavedRun
 
 
 def _parse_env(block: Any) -> Any:
@@ -83,11 +85,17 @@ class Spec(Settings):
         """The paths of keys that were accepted from SLM Lab's vocabulary, but have no effect."""
         return self._idle
 
+    @property
+    def asks_for_gpu(self) -> bool:
+        """Of a resolved spec, in which `auto` has been decided."""
+        return any(agent.net and agent.net.gpu is True for agent in self.agent)
+
     @model_validator(mode="wrap")
     @classmethod
     def _translated(cls, blocks: Any, validate: Any) -> Self:
         if not isinstance(blocks, Mapping):
             return validate(blocks)
+        import_record_modules(dict(blocks))
         translation = Translation(decode(unquote_text(dict(blocks))))
         upgrade_spec(translation.blocks.get("meta"), [env for _, env in translation.entries("env")])
         for a, agent in translation.entries("agent"):
@@ -108,7 +116,9 @@ class Spec(Settings):
         """Who is in each environment."""
         with under("body"):
             counts = self.body.counts(len(self.agent), len(self.env))
-        present = [{a: count for (a, own), count in counts.items() if own == e} for e in range(len(self.env))]
+        present: list[dict[int, int | None]] = [{} for _ in self.env]
+        for (a, e), count in counts.items():
+            present[e][a] = count
         return [Seating(own, {a: self.agent[a].seats for a in own}) for own in present]
 
     def to_json(self, listed: bool = False) -> dict[str, Any]:
@@ -152,19 +162,33 @@ def load_spec(
     name: str,
     overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
     variables: Mapping[str, Any] | None = None,
+    *,
+    trust: bool = False,
 ) -> Spec:
-    """Read and validate one spec of a file. `overrides` and `variables` are the command line's --set and --var."""
+    """Read and validate one spec of a file. `overrides` and `variables` are the command line's --set and --var.
+
+    With `trust`, the runs that its agents start from may name code of their own.
+    """
     with from_source(str(file)):
         blocks = pick_spec(read_spec_file(file), name)
+        if trust:
+            blocks, overrides = apply_overrides(blocks, dict(overrides).items()), ()
+            _trust_starts(blocks.get("agent"))
     return make_spec(blocks, name, f"{file}, spec {name}", overrides, variables or {})
 
 
-def load_run_spec(file: Path, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()) -> Spec:
-    """The spec that a run has recorded."""
-    with from_source(str(file)):
-        specs = read_spec_file(file, recorded=True)
-        name = next(iter(specs), "")
-        blocks = pick_spec(specs, name)
+def _trust_starts(agents: Any) -> None:
+    for agent in agents if isinstance(agents, list) else [agents]:
+        if isinstance(agent, dict) and (start := agent.get("init_from")):
+            agent["init_from"] = (start if isinstance(start, dict) else {"run": start}) | {"trust": True}
+
+
+def load_run_spec(
+    run: SavedRun, trial: int | None = None, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()
+) -> Spec:
+    """The spec that a run has recorded: its own, or that of one trial."""
+    file = run.path / "spec.json" if trial is None else run.spec_file(trial)
+    name, blocks = run.spec_blocks(file)
     if isinstance(meta := blocks.setdefault("meta", {}), dict):
         meta.setdefault("format", 1)  # which did not have this key
     return make_spec(blocks, name, f"{file}, spec {name}", overrides)

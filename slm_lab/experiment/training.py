@@ -64,6 +64,8 @@ class Training:
         self.scores: list[list[float]] = [[] for _ in range(envs)]  # the latest, of each body that counts
         self.scored_at = [-1] * envs  # the updates of its agents
         self._best = -np.inf
+        self._best_cut_at: list[int | None] = [None] * envs  # the steps at which its evaluations cut episodes short
+        self._not_finite_at_start = [_not_finite(algorithm.weights()) for algorithm in session.algorithms]
         self.evaluations = self.evaluated_frame = 0  # since it started or resumed; the latest one's frame or generation
         self._saved_at, self._saved_tick = time.monotonic(), -1
         self._pausing = self._stopping = self._evaluating = False
@@ -110,13 +112,15 @@ class Training:
     def _begin(self) -> None:
         session, state = self.session, self.checkpoints.load(self._fall_back)
         with suppress(DamagedError):  # the file is the record, as it may be newer than the checkpoint
-            self._best = read_archive(self.folder / "checkpoint" / "best.safetensors")["score"]
+            best = read_archive(self.folder / "checkpoint" / "best.safetensors")
+            self._best, self._best_cut_at = best["score"], best.get("cut_at", self._best_cut_at)
         if state is None:
             self.journal.start()
             if session.starts:
                 write_archive(self.folder / "checkpoint" / "start.safetensors", session.starts)
             for env in session.envs:
                 self.caveats.note_unrepeatable(env)
+            self.caveats.note_device(session.device)
             session.begin()
             self._save()
             return
@@ -125,6 +129,7 @@ class Training:
         self._saved_tick = session.loop.ticks
         write_archive(self.folder / "checkpoint" / "last.safetensors", self._policy())  # it may not have been written
         log.info("Session %d resumes at frame %s.", session.index, f"{self._frame():,}")
+        self.caveats.note_device(session.device)
         for settings, agent in zip(session.spec.agent, state["session"]["agents"], strict=True):
             self.caveats.note_unsaved(settings.algorithm.name.rpartition(":")[2], agent)
         for env, outcome in zip(session.envs, outcomes, strict=True):
@@ -254,9 +259,14 @@ class Training:
         self.evaluated_frame = ticks if self.session.meta.eval_generations else max(frames.values())
 
     def _keep_if_best(self) -> None:
-        if (scores := list(chain(*self.scores))) and np.mean(scores) >= self._best:
+        """A score from episodes that were cut short cannot be compared with one from longer episodes, and gives way."""
+        limits = [evaluator.allowance.max_t for evaluator in self.evaluators]
+        outgrown = any(cut_at and cut_at < limit for cut_at, limit in zip(self._best_cut_at, limits, strict=True))
+        if (scores := list(chain(*self.scores))) and (outgrown or np.mean(scores) >= self._best):
             self._best = float(np.mean(scores))
-            write_archive(self.folder / "checkpoint" / "best.safetensors", self._policy() | {"score": self._best})
+            self._best_cut_at = [own.allowance.max_t if own.has_cut else None for own in self.evaluators]
+            figures = {"score": self._best, "cut_at": self._best_cut_at}
+            write_archive(self.folder / "checkpoint" / "best.safetensors", self._policy() | figures)
 
     def _reached_goal(self) -> bool:
         goal = self.session.meta.stop_return
@@ -269,7 +279,15 @@ class Training:
         return sum(clock.frame for clock in self.session.clocks)
 
     def _policy(self) -> dict[str, Any]:
-        return capture({"frame": self._frame(), "agents": [pack_agent(own) for own in self.session.algorithms]})
+        """Weights that are not finite are refused, so that the last good ones stay saved."""
+        agents = [pack_agent(algorithm) for algorithm in self.session.algorithms]
+        for agent, allowed in zip(agents, self._not_finite_at_start, strict=True):
+            if broken := sorted(_not_finite(agent["weights"]) - allowed):
+                raise RunError(
+                    f"at frame {self._frame():,}, the weights {broken[0]} of {agent['settings']['name']} are not "
+                    "finite. Try a lower learning rate, or clip_grad_val."
+                )
+        return capture({"frame": self._frame(), "agents": agents})
 
     def _save(self) -> None:
         session = self.session
@@ -284,3 +302,7 @@ class Training:
         """From the watchdog's thread: ask for a pause, and say which call to an environment is under way."""
         self._pausing = True
         return self.session.loop.call()
+
+
+def _not_finite(weights: Columns) -> set[str]:
+    return {name for name, array in weights.items() if array.dtype.kind == "f" and not np.isfinite(array).all()}

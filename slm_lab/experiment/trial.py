@@ -1,24 +1,28 @@
 """A trial: `max_session` seeds of one spec."""
 
 import logging
+import traceback
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
-from slm_lab.experiment.footprint import replay_bytes
-from slm_lab.experiment.record import Record
+from slm_lab.experiment.footprint import Footprint
+from slm_lab.experiment.record import Record, cause_of, is_complete
 from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit, with_critics
 from slm_lab.experiment.runner import Job, saved_starts
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec
-from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.errors import MachineError, RunError, SpecError
 from slm_lab.storage.run_folder import RunFolder
 from slm_lab.storage.saved_run import SavedRun, session_path
 from slm_lab.workers.executor import InProcess
+from slm_lab.workers.process import WorkerError
 
 log = logging.getLogger(__name__)
+
+_MOST_NAMED = 10  # failed sessions
 
 
 class Trial:
@@ -45,16 +49,18 @@ class Trial:
         spec: Spec | None = None,
         out: str | Path | None = None,
         fall_back: bool = False,
+        trust: bool = False,
     ) -> Self:
         """A trial that goes on with a run: with its own spec and any `overrides`, or with another `spec`.
 
-        With `out` it forks. With `fall_back`, a damaged checkpoint gives way to the one before it.
+        With `out` it forks. With `fall_back`, a damaged checkpoint gives way to the one before it. With `trust`, a run
+        from elsewhere may name code of its own.
         """
-        saved = SavedRun(run)
+        saved = SavedRun(run, trust)
         if saved.is_search:
             raise SpecError(f"{saved.path} is a search. Use search@{saved.path}, or train its best_spec.json.")
-        earlier = load_run_spec(saved.spec_file())
-        wanted = inherit(spec or load_run_spec(saved.spec_file(), with_critics(dict(overrides), earlier)), earlier)
+        earlier = load_run_spec(saved)
+        wanted = inherit(spec or load_run_spec(saved, None, with_critics(dict(overrides), earlier)), earlier)
         check_changes(earlier, wanted, resolved=False)
         session = Session(wanted, starts=saved_starts(session_path(saved.path, 0, 0)))
         with ExitStack() as on_failure:
@@ -72,9 +78,14 @@ class Trial:
         spec = self.spec
         with closing(self.session), ExitStack() as stack:
             with spec.explaining():
-                replays = replay_bytes(self.session)
-                executor = stack.enter_context(closing(make_executor(spec, spec.meta.max_session, replays)))
+                footprint = Footprint.of(self.session)
+                executor = stack.enter_context(closing(make_executor(spec, spec.meta.max_session, footprint)))
             folder, earlier = RunFolder.claim(self._resumed, self.out, spec.name, self._check_checkpoints)
+            if self._has_nothing_to_do(folder, earlier):
+                folder.release()
+                self.out, budget = folder.path, "max_generation" if spec.env[0].max_generation else "max_frame"
+                log.info("The run is finished. To train on, give it a larger env.%s.", budget)
+                return earlier | {"run": str(folder.path)}
             self.record = record = Record(folder, spec.name, "dev" if self.session.dev else "train", earlier)
             self.out = record.path
             with record.finishing():
@@ -82,15 +93,21 @@ class Trial:
                 if not isinstance(executor, InProcess):
                     self.session.close()
                     self.session.ran_elsewhere = True
-                dispatcher, failure = Dispatcher(executor, record, watcher), None
-                for _, update in dispatcher.run(lambda: jobs.pop(0) if jobs else None):
-                    if update.error and not failure:
-                        failure = update.error
+                dispatcher, failures = Dispatcher(executor, record, watcher), []
+                for job, update in dispatcher.run(lambda: jobs.pop(0) if jobs else None):
+                    if update.error:
+                        failures.append((job, update.error))
+                    if MachineError.behind(update.error):  # the other seeds would meet it too
                         jobs.clear()
-                        dispatcher.halt(0)
-                if failure:
-                    raise failure
+                        dispatcher.halt()
+                if failures:
+                    raise _failure_of(failures, spec.meta.max_session)
         return record.summary
+
+    def _has_nothing_to_do(self, folder: RunFolder, earlier: dict[str, Any]) -> bool:
+        """Then nothing in the run is touched."""
+        in_place = self._resumed is not None and folder.path.samefile(self._resumed.path)
+        return in_place and not self._changed and is_complete(folder.path, earlier)
 
     def _check_checkpoints(self) -> None:
         assert self._resumed
@@ -101,16 +118,29 @@ class Trial:
         """Record the spec, and list the sessions that have something left to do."""
         for entry in record.summary["sessions"] if self._changed else ():
             entry["status"] = "interrupted"
+        if self._changed or not self._resumed:
+            if self._resumed:  # if it stopped in between, the new spec must not find sessions that seem finished
+                record.write()
+            record.folder.write_spec(self.spec.name, self.spec.to_json())
         record.write()
-        record.folder.write_spec(self.spec.name, self.spec.to_json())
         jobs = [
             Job(self.spec, 0, index, session_path(record.path, 0, index), self.session.starts, self._fall_back)
             for index in range(self.spec.meta.max_session)
             if record.entry(0, index).get("status") != "finished"
         ]
-        if not jobs:
-            budget = "max_generation" if self.spec.env[0].max_generation else "max_frame"
-            log.info("The run is finished. To train on, give it a larger env.%s.", budget)
-        elif not jobs[0].index:
+        if jobs and not jobs[0].index:
             jobs[0].session = self.session
         return jobs
+
+
+def _failure_of(failures: list[tuple[Job, BaseException]], sessions: int) -> BaseException:
+    """A lone session's error is its own. Among several, each that has failed is named."""
+    first = failures[0][1]
+    if fault := next(filter(None, (MachineError.behind(error) for _, error in failures)), None):
+        return fault
+    if sessions == 1 or (isinstance(first, SpecError) and len(failures) == sessions):
+        return first
+    if not isinstance(first, RunError | SpecError):
+        log.error("%s", first if isinstance(first, WorkerError) else "".join(traceback.format_exception(first)))
+    named = [f"session {job.index} (seed {job.seed}): {cause_of(error)}" for job, error in failures[:_MOST_NAMED]]
+    return RunError("\n  ".join([f"{len(failures)} of {sessions} sessions failed.", *named]))

@@ -74,8 +74,9 @@ class Translation:
             _drop_nulls(env, "num_envs", "normalize_obs", "normalize_reward")
             if "normalize_state" in env:
                 env.setdefault("normalize_obs", env.pop("normalize_state"))
+        homes = self._homes()
         for a, agent in self.entries("agent"):
-            self._envs = self._homes(a)
+            self._envs = homes.get(a, [])
             with under("agent", a):
                 self._agent(agent, ("agent", a))
 
@@ -84,14 +85,17 @@ class Translation:
         listed = given if isinstance(given, list) else [given]
         return [(index, entry) for index, entry in enumerate(listed) if isinstance(entry, dict)]
 
-    def _homes(self, a: int) -> list[dict[str, Any]]:
-        """The environments in which an agent has bodies. A faulty layout has none, and is reported later."""
+    def _homes(self) -> dict[int, list[dict[str, Any]]]:
+        """The environments in which each agent has bodies. A faulty layout has none, and is reported later."""
         envs = dict(self.entries("env"))
         try:
             bodies = BodySettings.parse(self.blocks.get("body", {})).counts(len(self.entries("agent")), len(envs))
         except SpecError:
-            return []
-        return [envs[e] for e in {e for own, e in bodies if own == a} & envs.keys()]
+            return {}
+        homes: dict[int, list[dict[str, Any]]] = {}
+        for a, e in bodies:
+            homes.setdefault(a, []).extend([envs[e]] if e in envs else [])
+        return homes
 
     def _drop(self, block: dict[str, Any], path: tuple[Key, ...], *keys: str) -> None:
         for key in keys:

@@ -54,11 +54,11 @@ class Evaluator:
         self._purpose = replace(purpose, copies=copies, evaluation=True)
         self.loop: Loop | None = None
         self.carried: list[Any] = []  # the attributes that its copies had after their latest episodes
-        self.shortfall, self._has_cut = "", False
+        self.shortfall, self.has_cut = "", False
 
     def run(self, seed: int, count: int | None = None, on_tick: Callable[[Env], None] | None = None) -> Columns:
         """The episodes, each with the `a` and `b` of the body that played it."""
-        count, blocks, steps, self._has_cut = count or self.episodes, [], 0, False
+        count, blocks, steps, self.has_cut = count or self.episodes, [], 0, False
         try:
             loop = self._open()
             env = loop.envs[0]
@@ -69,7 +69,7 @@ class Evaluator:
                     episodes |= {"a": np.full(len(body), group.a), "b": np.array(group.slots)[body]}
                     blocks.append({name: column[first + copy < count] for name, column in episodes.items()})
                 steps += env.clock.frame
-                if steps >= self.allowance.steps or (self._has_cut and steps >= self.allowance.steps_if_cut):
+                if steps >= self.allowance.steps or (self.has_cut and steps >= self.allowance.steps_if_cut):
                     break
         except RunError as error:
             error.args = (f"in an evaluation, {error}",)
@@ -100,7 +100,7 @@ class Evaluator:
             f"Evaluation of {name} was cut short after {played} of {wanted} episodes, to stay within meta.eval_budget. "
             "Set meta.eval_episodes to play them all."
         )
-        return " ".join([cut] * self._has_cut + [fewer] * (played < wanted))
+        return " ".join([cut] * self.has_cut + [fewer] * (played < wanted))
 
     def _build(self) -> Loop:
         env = self._kind(*self._place, self._purpose)
@@ -139,7 +139,7 @@ class Evaluator:
         return playing if env.whole_games else playing & ~finished
 
     def _episodes(self, env: Env, group: Group, playing: np.ndarray) -> Columns:
-        self._has_cut |= bool(playing.any())
+        self.has_cut |= bool(playing.any())
         group.rows.final_info[playing] = group.rows.info[playing]
         group.assembler.end_episodes(np.flatnonzero(playing), group.clock.frame)
         episodes = group.assembler.take_episodes()

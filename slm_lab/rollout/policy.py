@@ -84,12 +84,14 @@ def load_policy(
     checkpoint: str | None = None,
     env: int | None = None,
     body: int | str | None = None,
+    trust: bool = False,
 ) -> Policy:
     """A policy of a run: by default the best of its best session. It needs no environment.
 
-    `agent` picks among several. So do `env` and `body` (its `b`, or its seat), where an agent's bodies differ.
+    `agent` picks among several. So do `env` and `body` (its `b`, or its seat), where an agent's bodies differ. With
+    `trust`, a run from elsewhere may name code of its own.
     """
-    saved_run = SavedRun(run)
+    saved_run = SavedRun(run, trust)
     agents = saved_run.policy(saved_run.best_session(trial, session), checkpoint)["agents"]
     saved = pick_agent(agents, agent)
     bodies = pick_bodies(saved, env, body)

@@ -17,7 +17,7 @@ from slm_lab.env.settings import ReadingSettings
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
-from slm_lab.space.observations import ByteScaling, StateCodec
+from slm_lab.space.observations import ByteScaling, Normalizing, StateCodec
 from slm_lab.space.portable import pack_space, unpack_space
 from slm_lab.space.rows import Columns, Extras, Rows
 from slm_lab.space.seeds import seeded_globals
@@ -28,7 +28,7 @@ from slm_lab.spec.values import decode
 class _Scaling(NamedTuple):
     """What a learner reads of an environment's settings."""
 
-    normalize_obs: bool
+    normalize_obs: Normalizing
     normalize_reward: bool = False
     reward_scale: None = None
 

@@ -130,7 +130,7 @@ class _Pitch(Evaluator):
             returns = returns.sum(keepdims=True) / max(len(returns), 1)
         first = next(iter(self._cohort.controllers.values()))
         findings = {name: column[: len(returns)] for name, column in first.findings().items()}
-        outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame, self._has_cut)
+        outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame, self.has_cut)
         if not self.lasting:
             self.close()
         return outcome

@@ -33,7 +33,8 @@ class AEBSpace:
         self._census = Census()
         self.groups = self._census.groups
         self.logs: list[GroupLog] = []
-        self.bodies: list[Body] = []  # sorted by coordinate
+        self._bodies: list[Body] = []
+        self._are_sorted = True
         self._bodies_of: dict[Group, list[Body]] = {}
         self.on_add: list[Callable[[Group], None]] = []
         self._deferred: list[Group] | None = None
@@ -55,6 +56,16 @@ class AEBSpace:
     def shape(self) -> tuple[int, int, int]:
         return self._census.shape
 
+    @property
+    def bodies(self) -> list[Body]:
+        """Sorted by coordinate."""
+        if not self._are_sorted:
+            self._bodies, self._are_sorted = sorted(self._bodies, key=lambda body: body.aeb), True
+        return self._bodies
+
+    def groups_of(self, a: int) -> list[Group]:
+        return self._census.of_agent[a]
+
     def add(self, group: Group) -> None:
         """Take in more bodies. A group never changes size, so buffers and compiled steps stay valid."""
         if self._deferred is not None:
@@ -65,7 +76,8 @@ class AEBSpace:
         self._census.add(group)
         self.logs.append(GroupLog(group))
         self._bodies_of[group] = [Body(self.logs[-1], index) for index in range(len(group.slots))]
-        self.bodies = sorted(self.bodies + self._bodies_of[group], key=lambda body: body.aeb)
+        self._bodies += self._bodies_of[group]
+        self._are_sorted = False
         for tell in self.on_add:
             tell(group)
 

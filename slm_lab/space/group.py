@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -57,7 +58,12 @@ class Group:
 
     def number_rows_from(self, first_row: int) -> None:
         """Set where this group's rows start among those of its agent, before the first tick."""
-        self.first_row, self.assembler = first_row, Assembler(self.rows, first_row)
+        self.first_row = first_row
+        vars(self).pop("assembler", None)
+
+    @cached_property
+    def assembler(self) -> Assembler:
+        return Assembler(self.rows, self.first_row)
 
     def after_reset(self) -> None:
         if self.stack:

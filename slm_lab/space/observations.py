@@ -13,6 +13,7 @@ from slm_lab.spec.errors import RunError, SpecError
 
 MASK = "action_mask"
 ByteScaling = Literal["images", "all", "none"]  # which uint8 Boxes nets see divided by their upper bound
+Normalizing = bool | Literal["vectors"]  # which features are standardised: all, none, or all but images and choices
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,15 @@ class StateCodec:
     def width(self) -> int:
         return self.frames * self.frame_width + self.appended
 
+    def vector_features(self) -> np.ndarray:
+        """Whether each feature is a number in units of its own, and not a pixel or a one-hot choice."""
+        per_part = [np.full(part.stop - part.start, part.divisor == 1 and not part.one_hot) for part in self.parts]
+        return np.tile(np.concatenate(per_part), self.frames)
+
     def widened(self, frames: int | None = None, appended: int = 0, replayed: bool = False) -> "StateCodec":
-        """A copy that describes stacked states, or states with more features after them."""
+        """A codec that describes stacked states, or states with more features after them."""
+        if (frames or self.frames, appended, replayed) == (self.frames, self.appended, self.replayed):
+            return self
         codec = copy.copy(self)
         codec.frames, codec.appended, codec.replayed = frames or self.frames, appended, replayed
         return codec

@@ -1,11 +1,15 @@
-"""The two errors that the lab explains without a traceback."""
+"""The errors that the lab explains without a traceback."""
 
 import difflib
+import errno
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 Key = str | int
+_OUT_OF_MEMORY = ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough", "CUDA out of memory")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
+_EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class SpecError(ValueError):
@@ -26,6 +30,27 @@ class SpecError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
+
+
+class MachineError(RunError):
+    """The machine has failed, and not the run: its disk or its memory is full, or it has lost a worker."""
+
+    @staticmethod
+    def behind(error: BaseException | None) -> "MachineError | None":
+        """The fault of the machine that an exception comes from, if it comes from one."""
+        while error is not None and not isinstance(error, MachineError):
+            if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
+                return MachineError(f"the machine ran out of memory ({type(error).__name__}: {error})")
+            if (isinstance(error, OSError) and error.errno in _DISK_ERRORS) or "database or disk is full" in str(error):
+                return DiskError(str(error).partition("\n")[0])
+            if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+                return MachineError(str(error))
+            error = error.__cause__ or error.__context__
+        return error
+
+
+class DiskError(MachineError):
+    """A file cannot be written."""
 
 
 @contextmanager

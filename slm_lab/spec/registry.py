@@ -1,13 +1,16 @@
 """Components by name: the lab's own, or `package.module:Class` for the user's."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from slm_lab.spec.credentials import named_strings
 from slm_lab.spec.errors import SpecError, show, suggest, under
 from slm_lab.spec.settings import Settings
 
@@ -20,7 +23,9 @@ def import_user_module(name: str) -> ModuleType:
     """Import a module that a spec names. The current folder is importable."""
     if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
         raise SpecError(f"{show(name)} is not a module name. Write package.module, with no path and no .py.")
-    if str(Path.cwd()) not in sys.path:
+    top = name.partition(".")[0]
+    # Only where it is needed, since the current folder may be a run from elsewhere.
+    if str(Path.cwd()) not in sys.path and top not in sys.modules and not importlib.util.find_spec(top):
         sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(name)
@@ -29,6 +34,14 @@ def import_user_module(name: str) -> ModuleType:
             raise SpecError(f"no module {show(name)} is installed or in the current folder") from None
         # A ValueError would otherwise pass for a mistake in the spec, and lose its traceback.
         raise UserImportError(f"importing {name} failed") from error
+
+
+def import_record_modules(blocks: Any) -> None:
+    """Import the modules of the enums and dataclasses that a spec holds, without which they cannot be rebuilt."""
+    for path, text in named_strings(blocks):
+        if path[-2:] == ("$record", 0):
+            with suppress(SpecError):  # the value is refused by its name, where it is needed
+                import_user_module(text.partition(":")[0])
 
 
 def import_object(reference: str) -> Any:

@@ -13,7 +13,7 @@ MAX_DEPTH = 32
 _TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 _TOKEN = re.compile(
-    r"""(?P<string>"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|//[^\n\r\u2028\u2029]*|/\*.*?(?:\*/|\Z)|(?P<variable>\$\{\w+\})""",
+    r"""(?P<string>"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|//[^\n\r\u2028\u2029]*|/\*.*?(?:\*/|\Z)|(?P<variable>\$\{(?:env:)?\w+\})""",
     re.S,
 )
 # A backslash that starts none of JSON's escapes. JSON5 would drop it without a word, and so change a path.

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from slm_lab.spec.errors import RunError
+from slm_lab.spec.errors import DiskError
 
 
 @contextmanager
@@ -20,15 +20,16 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
+        raise DiskError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
     """A reader sees the old file or the new one, never a part, even after a power cut."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.unlink(missing_ok=True)  # in a run from elsewhere it could be a link
             partial.write_bytes(data)
             flush_to_disk(partial)
             partial.replace(path)
@@ -50,6 +51,11 @@ def file_stem(name: str) -> str:
     """A user's text as a part of a file's name."""
     nameable = name.encode(sys.getfilesystemencoding(), "replace").decode(sys.getfilesystemencoding())
     return re.sub(r"[^\w-]+", "_", nameable)[:50]
+
+
+def printable(name: str) -> str:
+    """A user's text as the name of a column, with any control character spelled out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
 
 
 def as_json(value: Any) -> bytes:

@@ -15,6 +15,7 @@ import filelock
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.files import as_json, file_stem, write_atomically, writing
 from slm_lab.storage.saved_run import DATA, SavedRun
+from slm_lab.storage.trust import write_signed
 
 _WRITTEN = (
     "spec.json",
@@ -26,6 +27,8 @@ _WRITTEN = (
     "t0",
     "dev.gif",
     "study.db",
+    "trials.csv",
+    "best_spec.json",
 )
 _LOCK = ".lock"
 
@@ -99,7 +102,7 @@ class RunFolder:
         if path.exists() and path.read_bytes() != data:
             names = (self.path / "history" / f"spec_{number}.json" for number in count(1))
             write_atomically(next(name for name in names if not name.exists()), path.read_bytes())
-        write_atomically(path, data)
+        write_signed(path, data)
 
     def release(self) -> None:
         self._lock.release()

@@ -1,12 +1,17 @@
 """Reading a run folder."""
 
+import contextlib
 import json
 import logging
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slm_lab.spec.errors import SpecError, show, suggest
+from slm_lab.spec.credentials import named_strings
+from slm_lab.spec.errors import SpecError, from_source, show, suggest
+from slm_lab.spec.files import pick_spec, read_spec_file
 from slm_lab.storage.archive import DamagedError, check_format, read_archive
+from slm_lab.storage.trust import is_signed, require_harmless
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,22 +20,27 @@ log = logging.getLogger(__name__)
 
 TABLES = ("train", "eval", "episodes")
 DATA = Path("data")
+NEWS = ".summary_news"  # sessions' entries that are newer than those in summary.json, a line each
 
 
 def session_path(run: Path, trial: int, session: int) -> Path:
-    return run / f"t{trial}" / f"s{session}"
+    return run / f"t{int(trial)}" / f"s{int(session)}"
 
 
 class SavedRun:
-    """A run on disk, by its folder, by its spec.json, or as "latest"."""
+    """A run on disk, by its folder, by its spec.json, or as "latest".
 
-    def __init__(self, run: str | Path) -> None:
+    Unless the user has made it or gives `trust`, a spec or a policy of it that names code of its own is refused.
+    """
+
+    def __init__(self, run: str | Path, trust: bool = False) -> None:
+        self.trust = trust
         self.path = _latest() if run == "latest" else Path(run).expanduser()
         if self.path.name in ("spec.json", "summary.json", "report.html") and self.path.is_file():
             self.path = self.path.parent
         if not (self.path / "spec.json").is_file():
             raise SpecError(f"{self.path} is not a run folder: it has no spec.json")
-        self.summary = _read_summary(self.path)
+        self.summary = read_summary(self.path)
 
     @property
     def is_search(self) -> bool:
@@ -38,7 +48,7 @@ class SavedRun:
 
     def spec_file(self, trial: int = 0) -> Path:
         """The file with the spec that a trial ran."""
-        return (self.path / f"t{trial}" if self.is_search else self.path) / "spec.json"
+        return (self.path / f"t{int(trial)}" if self.is_search else self.path) / "spec.json"
 
     def sessions(self, trial: int | None = None, session: int | None = None) -> list[dict[str, Any]]:
         """The summary's entries for a trial, by default the best, or for one session of it."""
@@ -48,6 +58,8 @@ class SavedRun:
         if trial is None:
             trial = self.summary.get("search", {}).get("best_trial")
             trial = max(entries, key=_score)["trial"] if trial is None else trial
+        if session is None and any(entry["trial"] == trial and not has_failed(entry) for entry in entries):
+            entries = [entry for entry in entries if not has_failed(entry)]
         for kind, wanted in (("trial", trial), ("session", session)):
             numbers = sorted({entry[kind] for entry in entries})
             entries = [entry for entry in entries if wanted in (None, entry[kind])]
@@ -69,14 +81,37 @@ class SavedRun:
         if not path.exists():
             cause = "it was never evaluated. Use the last" if chosen == "best" else "it stopped before any checkpoint"
             raise SpecError(f"{folder.parent} has no {chosen} policy: {cause}.")
-        return read_archive(path) | {"checkpoint": chosen}
+        policy = read_archive(path)
+        self._require_trusted_policy(policy, self.spec_file(entry["trial"]))
+        return policy | {"checkpoint": chosen}
+
+    def spec_blocks(self, file: Path) -> tuple[str, dict[str, Any]]:
+        """The name and the blocks of one of its recorded specs."""
+        with from_source(str(file)):
+            specs = read_spec_file(file, recorded=True)
+            name = next(iter(specs), "")
+            blocks = pick_spec(specs, name)
+        if not (self.trust or is_signed(file)):
+            require_harmless(blocks, self.path)
+        return name, blocks
+
+    def _require_trusted_policy(self, policy: dict[str, Any], spec_file: Path) -> None:
+        """A policy file is not signed, so it is trusted as far as it names what a signed spec names."""
+        named = {"agent": [agent["settings"] for agent in policy["agents"]]}
+        if not self.trust:
+            own = {text for _, text in named_strings(self.spec_blocks(spec_file)[1])} if is_signed(spec_file) else set()
+            require_harmless(named, self.path, own)
+
+
+def has_failed(entry: dict[str, Any]) -> bool:
+    return entry.get("status") == "failed"
 
 
 def _score(entry: dict[str, Any]) -> float:
-    return float("-inf") if entry["score"] is None else entry["score"]
+    return float("-inf") if entry["score"] is None or has_failed(entry) else entry["score"]
 
 
-def _read_summary(run: Path) -> dict[str, Any]:
+def read_summary(run: Path) -> dict[str, Any]:
     path = run / "summary.json"
     if not path.exists():  # it was killed as it started
         return {"sessions": []}
@@ -85,15 +120,36 @@ def _read_summary(run: Path) -> dict[str, Any]:
     except ValueError:
         raise DamagedError(f"{path} is damaged: it is not JSON.") from None
     check_format(summary, path)
+    return with_news(summary, run)
+
+
+def with_news(summary: dict[str, Any], run: Path) -> dict[str, Any]:
+    """A summary with the entries that its run has written since."""
+    with contextlib.suppress(FileNotFoundError):
+        news = [json.loads(line) for line in (run / NEWS).read_bytes().split(b"\n")[:-1]]  # the last may be cut short
+        entries = {(entry["trial"], entry["session"]): entry for entry in (*summary["sessions"], *news)}
+        return summary | {"sessions": [entry for _, entry in sorted(entries.items())]}
     return summary
 
 
 def _latest() -> Path:
-    for path in sorted(DATA.glob("*/summary.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
-        if _read_summary(path.parent).get("mode") in ("train", "search"):
-            log.info("The latest run is %s", path.parent)
-            return path.parent
-    raise SpecError(f"there is no run in {DATA.resolve()}, other than dev runs. Name a folder in place of latest.")
+    """The run that trained last. A copy has its original's time, and gives way to it."""
+    ranks = {}
+    for folder, inner, files in os.walk(DATA):
+        if "spec.json" in files and "summary.json" in files:
+            inner.clear()
+            path = Path(folder)
+            with contextlib.suppress(DamagedError):
+                summary = read_summary(path)
+                named = Path(summary.get("run", path))
+                is_copy = (named / "summary.json").exists() and not named.samefile(path)
+                modified = (path / "summary.json").stat().st_mtime_ns
+                if summary.get("mode") in ("train", "search"):
+                    ranks[path] = summary.get("written_at", ""), not is_copy, modified  # format 1 has no such time
+    if not ranks:
+        raise SpecError(f"there is no run in {DATA.resolve()}, other than dev runs. Name a folder in place of latest.")
+    log.info("The latest run is %s", latest := max(ranks, key=ranks.__getitem__))
+    return latest
 
 
 def load_run(

@@ -30,8 +30,15 @@ class Table:
             [value if value == value else "" for value in block[name].tolist()] if name in block else empty
             for name in self.columns
         ]
-        with writing(self.path), self.path.open("ab") as file:
-            file.write(as_csv(zip(*cells, strict=True)))
+        data = as_csv(zip(*cells, strict=True))
+        with writing(self.path), self.path.open("ab", buffering=0) as file:
+            size = file.tell()
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(size)  # so that a full disk leaves no part of a row
+                raise
         self.rows += len(empty)
 
     def get_state(self) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import cloudpickle
 import ray
-from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError
 
 from slm_lab.spec.errors import RunError, SpecError
 from slm_lab.workers.executor import Answer, Executor
-from slm_lab.workers.process import WorkerError, WorkerLostError, usable_cores
+from slm_lab.workers.process import WorkerKilledError, sendable, usable_cores
 from slm_lab.workers.ray_connection import connected
 
 log = logging.getLogger(__name__)
@@ -23,24 +23,31 @@ _CLOSE_SECONDS, _QUIET_SECONDS = 2.0, 30.0
 
 
 class Cluster(Executor):
-    """An actor for each slot, with `threads` CPUs. A lost one is replaced whenever the cluster has room for it."""
+    """An actor for each slot, with `threads` CPUs. A lost one is replaced whenever the cluster has room for it.
+
+    Actors that use a GPU each get a share of one. `gpus` then counts this machine's, which a new local Ray offers.
+    """
 
     shares_disk = False
     loses_workers = True
 
-    def __init__(self, factory: Callable[[], Any], most: int, threads: int, address: str | None = None) -> None:
+    def __init__(
+        self, factory: Callable[[], Any], most: int, threads: int, address: str | None = None, gpus: int | None = None
+    ) -> None:
         self._actors: dict[int, Any] = {}
         self._starting: dict[Any, int] = {}  # the slot of each answer that is awaited from a new actor
         self._calls: dict[Any, int] = {}  # and from a call
         self._failed_starts = Counter[int]()
         self._heard_at = time.monotonic()
         with ExitStack() as stack:
-            stack.enter_context(connected(address, max(usable_cores(), threads)))
-            room = sum(int(node["Resources"].get("CPU", 0) // threads) for node in ray.nodes() if node["Alive"])
+            stack.enter_context(connected(address, max(usable_cores(), threads), gpus or 0))
+            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            with_gpus = [node for node in nodes if node.get("GPU") and gpus is not None]
+            room = sum(int(node.get("CPU", 0) // threads) for node in with_gpus or nodes)
             if not room:
                 raise SpecError(f"no node of the Ray cluster has {threads} CPUs", "meta", "threads")
             super().__init__(factory, min(most, room))
-            self._kind: Any = ray.remote(num_cpus=threads)(_Host)
+            self._kind: Any = ray.remote(num_cpus=threads, num_gpus=_gpu_share(with_gpus, self.size, threads))(_Host)
             stack.callback(self._end_actors)
             for slot in range(self.size):
                 self._place(slot)
@@ -94,18 +101,24 @@ class Cluster(Executor):
         slot = self._calls.pop(call)
         try:
             return slot, cloudpickle.loads(ray.get(call))
-        except RayTaskError as error:
-            return slot, WorkerError(f"in a worker process:\n{error.traceback_str}")
         except RayError as error:
             self._place(slot)
             cause = "ran out of memory" if isinstance(error, OutOfMemoryError) else "died, or its node did"
-            return slot, WorkerLostError(f"Ray worker {slot} {cause}")
+            return slot, WorkerKilledError(f"Ray worker {slot} {cause}")
 
     def _end_actors(self) -> None:
         if closing := [self._actors[slot].close.remote() for slot in self.ready() & self._actors.keys()]:
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         for actor in self._actors.values():
             ray.kill(actor)
+
+
+def _gpu_share(nodes: list[dict[str, float]], actors: int, threads: int) -> float:
+    """The largest part of a GPU with which all the actors find a place on these nodes."""
+    for sharing in range(1, actors + 1):
+        if sum(min(node.get("CPU", 0) // threads, node["GPU"] * sharing) for node in nodes) >= actors:
+            return 10_000 // sharing / 10_000  # Ray keeps four decimals
+    return 0
 
 
 class _Host:
@@ -120,8 +133,8 @@ class _Host:
     def call(self, method: str, arguments: bytes) -> bytes:
         try:
             return cloudpickle.dumps(getattr(self._served, method)(*cloudpickle.loads(arguments)))
-        except (RunError, SpecError) as error:
-            return cloudpickle.dumps(error)
+        except Exception as error:
+            return cloudpickle.dumps(sendable(error))
 
     def close(self) -> None:
         self._served.close()

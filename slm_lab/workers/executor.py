@@ -69,12 +69,14 @@ class Processes(Executor):
         self._workers[slot].send(method, *arguments)
 
     def answers(self, timeout: float) -> list[Answer]:
+        if unstarted := [slot for slot, worker in self._workers.items() if worker.awaited and not worker.has_started]:
+            return list(map(self._answer, unstarted))
         slots = {worker.connection: slot for slot, worker in self._workers.items() if worker.awaited}
-        return [self._answer(slots[connection]) for connection in wait(list(slots), timeout)]  # type: ignore[index]
+        return [self._answer(slots[connection]) for connection in wait(list(slots), timeout)]
 
     def close(self) -> None:
         for worker in self._workers.values():
-            worker.connection.close()  # so that they all wind up at once
+            worker.hang_up()  # so that they all wind up at once
         for worker in self._workers.values():
             worker.close(patience=0 if worker.awaited else 2)
 
@@ -86,9 +88,11 @@ class Processes(Executor):
             return slot, error
 
 
-def ray_cluster(factory: Callable[[], Any], most: int, threads: int, address: str | None) -> Executor:
+def ray_cluster(
+    factory: Callable[[], Any], most: int, threads: int, address: str | None, gpus: int | None = None
+) -> Executor:
     try:
         from slm_lab.workers.cluster import Cluster
     except ImportError:
         raise SpecError('Ray needs an extra: pip install ".[ray]"', "meta", "executor") from None
-    return Cluster(factory, most, threads, address)
+    return Cluster(factory, most, threads, address, gpus)

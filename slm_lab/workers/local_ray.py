@@ -14,10 +14,10 @@ class LocalNode:
     It lives under a worker process, so Ctrl-C does not reach it, and it ends when this process does.
     """
 
-    def __init__(self, cpus: int, head: str | None = None) -> None:
+    def __init__(self, cpus: int, head: str | None = None, gpus: int = 0) -> None:
         self._keeper = Worker("the local Ray", _Keeper)
         try:
-            self._keeper.send("start", cpus, head)
+            self._keeper.send("start", cpus, gpus, head)
             self.address: str = self._keeper.receive()
         except BaseException as error:
             self._keeper.close(patience=0)
@@ -33,7 +33,7 @@ class _Keeper:
     def __init__(self) -> None:
         self._node: Any = None
 
-    def start(self, cpus: int, head: str | None) -> str:
+    def start(self, cpus: int, gpus: int, head: str | None) -> str:
         # Ray reads these as it is imported, and so does each process that it starts.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback, and no search for a route out
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -51,7 +51,7 @@ class _Keeper:
             gcs_address=head,
             node_ip_address="127.0.0.1",
             num_cpus=cpus,
-            num_gpus=0,
+            num_gpus=gpus,
             resources={"TPU": 0},  # Ray would ask a metadata server about any that it found
             include_dashboard=False,
             no_monitor=True,

@@ -19,8 +19,8 @@ _CONNECT_SECONDS = 5.0
 
 
 @contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[None]:
-    """To `address`, to `$RAY_ADDRESS`, as the process is already, or else to a new local Ray with these `cpus`."""
+def connected(address: str | None, cpus: int, gpus: int = 0) -> Iterator[None]:
+    """To `address`, to `$RAY_ADDRESS`, as the process is already, or else to a new local Ray of this size."""
     with ExitStack() as stack:
         if ray.is_initialized():  # and that call has read $RAY_ADDRESS
             if address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
@@ -28,7 +28,7 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         else:
             address = address or os.environ.get("RAY_ADDRESS") or "local"
             if address == "local":
-                address = stack.enter_context(closing(LocalNode(cpus))).address
+                address = stack.enter_context(closing(LocalNode(cpus, gpus=gpus))).address
             elif address != "auto":
                 _check_reachable(address)
             stack.callback(ray.shutdown)

@@ -104,7 +104,7 @@ def test_values_bootstrap_across_a_truncation_only(name, truncate):
 @pytest.mark.parametrize("name", ["PPO", "DQN"])
 def test_every_observation_space_is_learned_from(name, observations):
     agent = {"net": SMALL_CONV} if "image" in observations or "dict" in observations else {}
-    keys = {"observations": observations, "normalize_obs": observations == "far"}
+    keys = {"observations": observations, "normalize_obs": observations == "far", "scale_bytes": "images"}
     assert score(play(blocks(name, "NameTheSide", 1000, num_envs=4, agent=agent, **keys))) == 1
 
 

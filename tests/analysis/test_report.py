@@ -96,7 +96,7 @@ def test_tables_that_are_missing_empty_or_cut_short(tmp_path):
         ["(0, 0) PPO in A", "1", "5"],
         ["(0, 1) PPO in B", "0", "–"],
     ]
-    assert "2 of 3 sessions did not finish" in page.text["scores"]
+    assert "These sessions failed, and are left out of the scores: s1, s2" in page.text["scores"]
     assert pd.read_csv(tmp_path / "metrics.csv")["strength"].tolist() == [3]
 
 

@@ -45,7 +45,7 @@ def test_the_replays_of_sessions_that_run_at_once_must_fit_together(limit, tmp_p
 
     def check(**overrides):
         file = write_spec(tmp_path, spec)
-        return modes._check(SimpleNamespace(spec=(file, "mine"), overrides=overrides, variables={}))
+        return modes._check(SimpleNamespace(spec=(file, "mine"), overrides=overrides, variables={}, trust=False))
 
     for start in (
         check,

@@ -55,8 +55,9 @@ def test_a_compiled_step_its_cache_and_its_guards(monkeypatch, tmp_path, caplog)
     assert edited(EXAMPLE)["total"].tolist() == [0, 3, 6]
     assert "runs eagerly, because compiling it failed" in caplog.text
 
-    [package] = cache_folder().glob("*.pt2")
-    package.write_bytes(package.read_bytes()[:1000])
+    [package] = cache_folder().glob("*.so")
+    (cut := tmp_path / "cut").write_bytes(package.read_bytes()[:1000])
+    cut.replace(package)
     assert make(Accumulator())[0](EXAMPLE)["total"].tolist() == [0, 2, 4]
 
 

@@ -89,7 +89,7 @@ def test_every_algorithm_and_layout_resumes_exactly_in_a_new_process(tmp_path, m
         expected[name], run = finished(spec, tmp_path / "whole" / name), tmp_path / name
         first, second = sorted(rng.sample(range(1, 8 if name in EVOLVING else 100), 2))
         stop_at(first, session_of(spec, run).run, monkeypatch)
-        stop_at(second, slm_lab.Trial.resume(run).run, monkeypatch, MemoryError())
+        stop_at(second, slm_lab.Trial.resume(run).run, monkeypatch, ZeroDivisionError())
     script = [sys.executable, "-m", "tests.resuming", *(tmp_path / name for name in CASES)]
     done = subprocess.run(script, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

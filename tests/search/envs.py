@@ -1,6 +1,8 @@
 """Environments whose return is set by their arguments, so that a search's results are known."""
 
+import errno
 import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -69,4 +71,24 @@ class FirstFails(Counter):
         with suppress(FileExistsError):
             self.claim.mkdir()
             raise ZeroDivisionError("the physics broke")
+        return super().step(action)
+
+
+class Keyed(Paying):
+    def __init__(self, api_key):
+        super().__init__(len(api_key))
+
+
+class Starved(Paying):
+    """With this `pay`, it meets a fault of the machine while the file `sign` exists."""
+
+    def __init__(self, sign, kind, pay=0):
+        super().__init__(pay)
+        self.sign, self.kind = Path(sign), kind
+
+    def step(self, action):
+        if self.pay == 2 and self.steps > 12 and self.sign.exists():
+            if self.kind == "worker":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise MemoryError if self.kind == "memory" else OSError(errno.ENOSPC, "No space left on device")
         return super().step(action)

@@ -1,6 +1,7 @@
 """A real Ray, on loopback."""
 
 import ipaddress
+import os
 import secrets
 import socket
 from contextlib import closing, suppress
@@ -139,3 +140,23 @@ def test_a_wrong_address_is_refused(form, message, tmp_path):
         )
     assert done.exit_code == 2 and "meta.ray_address" in done.stderr and message in done.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_actors_that_use_a_gpu_spread_over_those_of_the_cluster(monkeypatch):
+    from slm_lab.workers.cluster import Cluster
+
+    class Seeing:
+        def gpus(self):
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+
+        def close(self):
+            pass
+
+    monkeypatch.setattr("slm_lab.workers.cluster.usable_cores", lambda: 2)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    seen = []
+    with closing(Cluster(Seeing, 2, 1, gpus=2)) as cluster:  # to Ray a GPU is a number, so none need be there
+        for slot in range(2):
+            cluster.submit(slot, "gpus")
+        wait_for(lambda: seen.extend(cluster.answers(1)) or len(seen) == 2)
+    assert sorted(gpus for _, gpus in seen) == ["0", "1"]

@@ -69,13 +69,14 @@ def test_workers_are_reused_know_a_script_and_change_no_result(tmp_path):
     assert len({row["pid"] for row in seen}) == 2 and {row["threads"] for row in seen} == {1}
 
 
-def test_one_failing_session_ends_the_trial(tmp_path):
+def test_one_failing_seed_is_named_and_the_others_finish(tmp_path):
     meta = {"max_session": 3, "workers": 2}
-    spec = blocks(
-        env="tests.search.envs:FirstFails", frames=10**9, meta=meta, num_envs=1, claim=str(tmp_path / "claim")
-    )
+    spec = blocks(env="tests.search.envs:FirstFails", frames=30, meta=meta, num_envs=1, claim=str(tmp_path / "claim"))
     done = run_cli(write_spec(tmp_path, spec), "mine", "train", "--json", "--out", tmp_path / "run")
     assert done.returncode == 1 and "ZeroDivisionError: the physics broke" in done.stderr
     summary = json.loads(done.stdout)
+    [failed] = [entry for entry in summary["sessions"] if entry["status"] == "failed"]
+    assert f"session {failed['session']} (seed {failed['seed']})" in done.stderr
+    assert "the physics broke" in (tmp_path / "run" / "report.html").read_text()
     assert summary["status"] == "failed"
-    assert sorted(entry["status"] for entry in summary["sessions"]) == ["failed", "interrupted"]
+    assert sorted(entry["status"] for entry in summary["sessions"]) == ["failed", "finished", "finished"]

@@ -7,6 +7,7 @@ import slm_lab
 from slm_lab.experiment.spec import load_run_spec
 from slm_lab.spec.files import read_spec_file, shipped_folder
 from slm_lab.spec.overrides import apply_overrides, parse_value
+from slm_lab.storage.saved_run import SavedRun
 
 MINIMAL = '{"mine": {"agent": {"algorithm": {"name": "PPO"}}, "env": {"name": "CartPole-v1", "max_frame": 100000}}}'
 
@@ -132,7 +133,7 @@ def test_nesting_is_allowed_up_to_its_limit_however_it_is_given(load):
 def test_a_run_can_read_back_a_spec_over_the_limit_for_files(tmp_path):
     spec = slm_lab.make_spec(json.loads(MINIMAL)["mine"], overrides={"env.kwargs.map": "." * 1_000_001})
     (tmp_path / "spec.json").write_text(json.dumps({spec.name: spec.to_json()}))
-    assert load_run_spec(tmp_path / "spec.json").to_json() == spec.to_json()
+    assert load_run_spec(SavedRun(tmp_path)).to_json() == spec.to_json()
 
 
 def test_a_file_that_a_standard_module_hides_is_named(load, tmp_path, monkeypatch):

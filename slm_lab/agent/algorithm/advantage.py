@@ -51,7 +51,7 @@ class AdvantageLearner(OnPolicy):
         self.make_optimizers()
         self.value_loss = self.critic_settings.loss_spec.build()
         self.noise_size = self.actor.outputs
-        self.target_moments = RunningMoments(())  # they stay at 0 and 1 unless normalize_v_targets is set
+        self.target_moments = RunningMoments((), epsilon=1e-8)  # at 0 and 1, unless normalize_v_targets is set
         self.statistics["targets"] = self.target_moments
 
     @classmethod

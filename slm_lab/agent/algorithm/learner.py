@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from slm_lab.agent.actor import Actor
@@ -18,7 +19,8 @@ from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, Net
 from slm_lab.agent.net.heads import Centralized
-from slm_lab.agent.normalize import RewardScaler, StateReader
+from slm_lab.agent.noise import ColoredNoise
+from slm_lab.agent.normalize import EPSILON_OF_FORMAT_1, RewardScaler, StateReader
 from slm_lab.agent.schedules import Hyper
 from slm_lab.compute.device import DeviceColumn, Twins
 from slm_lab.compute.optimizers import Optimizer
@@ -28,9 +30,10 @@ from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import RunError, SpecError, under
-from slm_lab.spec.settings import Fraction
+from slm_lab.spec.settings import Fraction, Real
 
 Column = TypeVar("Column", Tensor, np.ndarray)
+_RED = 2.0  # the colour of a random start's noise, which strays furthest
 _INFERENCE_BYTES = 2**21  # of states in one pass: more would fall out of the processor's cache
 
 
@@ -42,6 +45,8 @@ def following(batch: Mapping[str, Column]) -> dict[str, Column]:
 class LearnerSettings(AlgorithmSettings):
     gamma: Fraction = 0.99
     """The discount."""
+    noise_color: Annotated[Real, Field(ge=0, le=2)] = 0.0
+    """How exploration noise is correlated from step to step: 0 is white, 1 pink and 2 red."""
 
 
 @dataclass(slots=True)
@@ -81,8 +86,9 @@ class Learner(Algorithm):
         self.carriers: list[Net] = []  # the nets that keep a state from step to step
         self.acting_carriers: list[Net] = []  # those of them that are no critic's
         self.hyper = Hyper(settings)
-        self.reader = StateReader(context.states, context.envs[first.e].normalize_obs, first.global_states)
-        self.rewards = RewardScaler(settings.gamma)
+        epsilon = EPSILON_OF_FORMAT_1 if context.format == 1 else 0.0
+        self.reader = StateReader(context.states, context.envs[first.e].normalize_obs, first.global_states, epsilon)
+        self.rewards = RewardScaler(settings.gamma, epsilon)
         self._first_rows: dict[Group, int] = {}
         for group in context.groups:
             self._number_rows(group)
@@ -101,6 +107,7 @@ class Learner(Algorithm):
         self.run_estimate: Callable[..., np.ndarray] | None = None
         self._advance_hyper = self.hyper.advance
         self._rates: list[tuple[np.ndarray, Callable[[int], float], bool]] = []
+        self._opening_noise: dict[Group, ColoredNoise] = {}
         self._update_steps: dict[tuple[Any, int, int], Step] = {}
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
@@ -247,13 +254,21 @@ class Learner(Algorithm):
 
     def act_for(self, group: Group, rng: np.random.Generator, greedy: bool) -> None:
         if self.random_start and not greedy and self.acts_randomly(self.progress.frame):
-            draw_actions(group, rng)
+            self.act_randomly(group, rng)
             return
         if group.actor is None:
             if self.context.task_of(group) != self.context.task_of(self.context.groups[0]):
                 raise self.context.unforeseen(group)
             group.actor = Actor(self, group, greedy)
         group.actor.act(rng)
+
+    def act_randomly(self, group: Group, rng: np.random.Generator) -> None:
+        if not (self.settings.noise_color and group.actions.bounded.all()) or group.actions.branches:
+            draw_actions(group, rng)
+            return
+        if group not in self._opening_noise:
+            self._opening_noise[group] = ColoredNoise(self.context.seed, group, group.actions.continuous, _RED)
+        group.rows.action[...] = 2 * self._opening_noise[group].now() - 1
 
     def acts_randomly(self, frame: int) -> bool:
         return self.random_start and frame < self.settings.training_start_step

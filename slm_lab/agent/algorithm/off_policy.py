@@ -19,9 +19,10 @@ from slm_lab.spec.settings import Count, Whole
 
 class OffPolicySettings(LearnerSettings):
     training_frequency: Count = 4
-    """Transitions between trainings. There is at most one training a tick."""
-    training_iter: Count = 1
-    """Batches in each training."""
+    """Transitions between trainings."""
+    training_iter: Count | None = None
+    """Batches in each training, of which there is then at most one a tick. By default there is one batch for every
+    `training_frequency` transitions, however many copies make them."""
     training_batch_iter: Count = 1
     """Updates on each batch."""
     training_start_step: Whole = 1000
@@ -30,6 +31,8 @@ class OffPolicySettings(LearnerSettings):
     """Steps of reward in a target."""
 
     def updates_per_frame(self, rows: int, episodic: bool) -> float:
+        if self.training_iter is None:
+            return self.training_batch_iter / self.training_frequency
         return self.training_iter * self.training_batch_iter / max(self.training_frequency, rows)
 
 
@@ -37,14 +40,9 @@ class DelayedSettings(OffPolicySettings):
     """For algorithms with an actor, which by default update once for each transition."""
 
     training_frequency: Count = 1
-    """Transitions between trainings. There is at most one training a tick."""
-    training_iter: Count | None = None  # type: ignore[assignment]
-    """Batches in each training. By default, one for each copy of the environment."""
+    """Transitions between trainings."""
     policy_delay: Count = 1
     """Updates of the critics for each update of the actor."""
-
-    def for_rows(self, rows: int) -> Any:
-        return self.replace(training_iter=self.training_iter or rows)
 
 
 class OffPolicy(Learner):
@@ -56,6 +54,7 @@ class OffPolicy(Learner):
         super().__init__(settings, context)
         self.periods = [0]  # the count at the latest look: for training, and then for each target net
         self.saved += ("periods",)
+        self._owed = [1]  # the batches that this tick calls for. It is a list as a module's attributes are slow to set.
         self.value_loss = self.critic_settings.loss_spec.build()
         self._targets: list[tuple[Target, Any]] = []
 
@@ -97,12 +96,11 @@ class OffPolicy(Learner):
         return {"loss": (batch["weight"] * losses).mean(), "q": q.mean(), "error": error}
 
     def ready(self) -> bool:
-        if not self._periods_passed(0, self.progress.transitions, self.settings.training_frequency):
-            return False
-        return self.progress.frame > self.settings.training_start_step
+        self._owed[0] = self._periods_passed(0, self.progress.transitions, self.settings.training_frequency)
+        return bool(self._owed[0]) and self.progress.frame > self.settings.training_start_step
 
     def learn(self) -> None:
-        for _ in range(self.settings.training_iter):
+        for _ in range(self.settings.training_iter or self._owed[0]):
             batch = self.sample()
             for _ in range(self.settings.training_batch_iter):
                 results = self.learn_from(batch)
@@ -117,8 +115,10 @@ class OffPolicy(Learner):
 
     def refresh_and_learn(self) -> None:
         """Only training reads a target net or changes the online one, so the target can catch up just before it."""
+        # Format 1 counted frames, each of which may hold many transitions. An offline agent has only frames.
+        now = self.progress.frame if self.context.format == 1 or self.offline else self.progress.transitions
         for index, (target, net) in enumerate(self._targets, start=1):
-            if passed := self._periods_passed(index, self.progress.frame, net.update_frequency):
+            if passed := self._periods_passed(index, now, net.update_frequency):
                 fraction = 1 - (1 - net.polyak_coef) ** passed if net.update_type == "polyak" else 1.0
                 target.follow(fraction, self.live)
         super().refresh_and_learn()

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from slm_lab.agent.algorithm.learner import following
 from slm_lab.agent.algorithm.off_policy import DelayedSettings, OffPolicy
 from slm_lab.agent.context import Context
-from slm_lab.agent.distributions import only_legal, pick, squashed_gaussian
+from slm_lab.agent.distributions import draw_normal, gaussian, only_legal, pick, squashed_gaussian
 from slm_lab.agent.net.heads import TwinCritics
 from slm_lab.compute.optimizers import Adam, Optimizer
 from slm_lab.compute.step import Batch
@@ -67,17 +66,17 @@ class SoftActorCritic(OffPolicy):
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         if not self.discrete:
-            return {"action": self.draw(batch, noise)[0]}
+            return {"action": self.draw(batch, None if noise is None else gaussian(noise))[0]}
         logits = only_legal(self.actor(batch), batch.get("mask"))
         return {"action": logits.argmax(1) if noise is None else pick(logits, noise)}
 
-    def draw(self, batch: Batch, noise: Tensor | None) -> tuple[Any, Tensor]:
+    def draw(self, batch: Batch, normal: Tensor | None) -> tuple[Any, Tensor]:
         """A continuous action [N, d] and its log-density [N]; or None, and the log-probability of each choice."""
         outputs = self.actor(batch)
         if self.discrete:
             return None, only_legal(outputs, batch.get("mask")).log_softmax(1)
         mean, log_std = outputs.chunk(2, 1)
-        return squashed_gaussian(mean, log_std.clamp(-20, 2), noise)
+        return squashed_gaussian(mean, log_std.clamp(-20, 2), normal)
 
     def expected(self, values: Tensor, log_prob: Tensor) -> Tensor:
         """The mean under the policy, with shape [N]: exact over discrete actions, or else the one draw."""
@@ -93,18 +92,18 @@ class SoftActorCritic(OffPolicy):
         return self.critics(batch["state"], action), next_q
 
     def learn_from(self, batch: Columns) -> Columns:
-        noise = self.rng.random((2, len(batch["state"]), self.noise_size), np.float32)
+        normal = draw_normal(self.rng, (2, len(batch["state"]), self.noise_size))
         update: Callable[[Batch], Batch] = (
             self.update_critics if self.updates % self.settings.policy_delay else self.update
         )
-        return self.optimize(batch | {"noise": noise}, update)
+        return self.optimize(batch | {"normal": normal}, update)
 
     def update(self, batch: Batch) -> Batch:
         return self.update_critics(batch) | self.update_actor(batch)
 
     def update_critics(self, batch: Batch) -> Batch:
         with torch.no_grad():
-            next_action, next_log_prob = self.draw(following(batch), batch["noise"][0])
+            next_action, next_log_prob = self.draw(following(batch), batch["normal"][0])
         q, next_q = self.now_and_next(batch, None if self.discrete else batch["action"], next_action)
         if self.discrete:
             q = q.gather(2, batch["action"].expand(2, -1, -1)).squeeze(2)
@@ -112,7 +111,7 @@ class SoftActorCritic(OffPolicy):
         return fit | {"grad_norm": self.critic_optimizer.minimize(fit["loss"])}
 
     def update_actor(self, batch: Batch) -> Batch:
-        action, log_prob = self.draw(batch, batch["noise"][1])
+        action, log_prob = self.draw(batch, batch["normal"][1])
         with self.in_mode(training=False, net=self.critics):
             actor_loss = -self.soft_value(self.critics(batch["state"], action), log_prob).mean()
         self.actor_optimizer.minimize(actor_loss)

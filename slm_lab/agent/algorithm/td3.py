@@ -3,14 +3,13 @@
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from slm_lab.agent.algorithm.learner import following
 from slm_lab.agent.algorithm.off_policy import DelayedSettings, OffPolicy
 from slm_lab.agent.context import Context
-from slm_lab.agent.distributions import gaussian
+from slm_lab.agent.distributions import draw_normal, gaussian
 from slm_lab.agent.net.heads import TwinCritics
 from slm_lab.agent.schedules import Schedule
 from slm_lab.compute.step import Batch
@@ -57,16 +56,14 @@ class TD3(OffPolicy):
         return {"action": action if noise is None else (action + self.hyper.explore_var * gaussian(noise)).clamp(-1, 1)}
 
     def learn_from(self, batch: Columns) -> Columns:
-        noise = self.rng.random(batch["action"].shape, np.float32)
+        normal = draw_normal(self.rng, batch["action"].shape)
         delayed = self.updates % self.settings.policy_delay
-        return self.optimize(batch | {"noise": noise}, self.update_critics if delayed else self.update)
+        return self.optimize(batch | {"normal": normal}, self.update_critics if delayed else self.update)
 
     def update_critics(self, batch: Batch) -> Batch:
         hyper = self.hyper
         with torch.no_grad():
-            jitter = (hyper.target_noise * gaussian(batch["noise"])).clamp(
-                -hyper.target_noise_clip, hyper.target_noise_clip
-            )
+            jitter = (hyper.target_noise * batch["normal"]).clamp(-hyper.target_noise_clip, hyper.target_noise_clip)
             next_action = (self.target_actor(following(batch)) + jitter).clamp(-1, 1)
             next_value = self.target_critics(batch["next_state"], next_action).amin(0)
         fit = self.fit(self.critics(batch["state"], batch["action"]), next_value, batch)

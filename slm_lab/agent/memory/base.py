@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
 from slm_lab.agent.context import Context
 from slm_lab.agent.schedules import ScheduledSettings
@@ -24,6 +25,7 @@ class Memory:
     whole_episodes: ClassVar[bool] = False
     largest_block = 1  # the most transitions of one row that `add` can take at once
     full_bytes = 0  # what it grows to, with those of the other bodies where each has its own
+    device: torch.device | None = None  # a GPU on which it may hand out its batches
 
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings, self.context = settings, context

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from slm_lab.compute.device import DeviceColumn
 from slm_lab.storage.state import Ring
 
 _BUNDLE_SLOTS = 2**15
@@ -26,7 +27,7 @@ class FrameRing:
 
     def add(self, slots: np.ndarray, previous: np.ndarray, orphans: np.ndarray, state: Any, next_state: Any) -> None:
         """`previous` is the slot before each, or -1. `orphans` are about to lose the slot before them."""
-        for slot, window in zip(orphans.tolist(), self._windows(orphans), strict=True):
+        for slot, window in zip(orphans.tolist(), self._windows(orphans, self.frames), strict=True):
             self.heads[slot] = window[:-1]
         self.previous[orphans] = -1
         for index, slot in enumerate(slots.tolist()):
@@ -36,10 +37,11 @@ class FrameRing:
         self.previous[slots] = previous
         self.frames[slots] = next_state.reshape(len(slots), self._stacked, -1)[:, -1]
 
-    def read(self, first: np.ndarray, last: np.ndarray) -> dict[str, np.ndarray]:
-        """The states of the `first` slots, and the next states of the `last`."""
-        before = self._windows(first)
-        after = before if last is first else self._windows(last)
+    def read(self, first: np.ndarray, last: np.ndarray, on_device: DeviceColumn | None = None) -> dict[str, np.ndarray]:
+        """The states of the `first` slots, and the next states of the `last`. `on_device` is a copy of `frames`."""
+        frames = self.frames if on_device is None else on_device
+        before = self._windows(first, frames)
+        after = before if last is first else self._windows(last, frames)
         shape = (len(first), *self._shape)
         return {"state": before[:, :-1].reshape(shape), "next_state": after[:, 1:].reshape(shape)}
 
@@ -58,13 +60,13 @@ class FrameRing:
             for slot, head in zip(slots.tolist(), heads, strict=True)
         }
 
-    def _windows(self, slots: np.ndarray) -> np.ndarray:
+    def _windows(self, slots: np.ndarray, frames: Any) -> np.ndarray:
         """For each slot, the frames of its state and then its own."""
         chain = np.empty((len(slots), self._stacked + 1), np.intp)
         chain[:, -1] = slots
         for position in range(self._stacked, 0, -1):
             chain[:, position - 1] = np.where(chain[:, position] < 0, -1, self.previous[chain[:, position]])
-        windows = self.frames.take(chain, axis=0)
+        windows = frames.take(chain, axis=0)
         for index in np.flatnonzero(chain[:, 0] < 0):
             missing = np.count_nonzero(chain[index] < 0)
             windows[index, :missing] = self.heads[chain[index, missing]][-missing:]

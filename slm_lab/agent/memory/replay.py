@@ -8,6 +8,7 @@ from pydantic import Field
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import Memory, MemorySettings, require_room
 from slm_lab.agent.memory.frames import FrameRing
+from slm_lab.compute.device import DeviceRings
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import RunError, SpecError
 from slm_lab.spec.settings import AS_LIST, Count
@@ -15,6 +16,7 @@ from slm_lab.storage.state import Ring
 
 # From this many bytes on, a state is worth the walk that puts it together from single frames.
 _LARGE_STATE = 2048
+_READ_BY_PYTHON = ("reward", "row")  # and so never kept on a GPU
 
 
 class ReplaySettings(MemorySettings):
@@ -49,6 +51,7 @@ class Replay(Memory):
         self.rng = context.rng("replay")
         self.columns: Columns = {}
         self.added = 0
+        self._on_device: DeviceRings | None = None
         self.frames = FrameRing(self.capacity, state, frames) if large else None
         self._steps: int = getattr(context.agent.algorithm, "num_step_returns", None) or 1
         self._linked = large or self._steps > 1
@@ -90,9 +93,27 @@ class Replay(Memory):
         return (self.rng.random(self.settings.batch_size) * len(self)).astype(np.intp)
 
     def read(self, slots: np.ndarray) -> Columns:
-        batch = {name: column.take(slots, axis=0) for name, column in self.columns.items()}
+        if self._on_device:
+            self._on_device.catch_up(self.added)
+        batch = self._take(list(self.columns), slots)
         last = self._extend(batch, slots) if self._steps > 1 else slots
-        return batch | self.frames.read(slots, last) if self.frames else batch
+        if not self.frames:
+            return batch
+        return batch | self.frames.read(slots, last, self._on_device.columns["frames"] if self._on_device else None)
+
+    def _take(self, names: list[str], slots: np.ndarray) -> dict[str, Any]:
+        if not self._on_device:
+            return {name: self.columns[name].take(slots, axis=0) for name in names}
+        there = self._on_device.take([name for name in names if name not in _READ_BY_PYTHON], slots)
+        return {name: there[name] if name in there else self.columns[name].take(slots, axis=0) for name in names}
+
+    def _copy_to_device(self) -> None:
+        """Main memory keeps its copy, which is what a checkpoint saves."""
+        if self.device and self.columns:
+            rings = {name: column for name, column in self.columns.items() if name not in _READ_BY_PYTHON}
+            rings |= {"frames": self.frames.frames} if self.frames else {}
+            self._on_device = None  # so that an earlier copy is freed first
+            self._on_device = DeviceRings.where_they_fit(rings, self.device)
 
     def get_state(self) -> dict[str, Any]:
         columns = {name: Ring(column, self.added) for name, column in self.columns.items()}
@@ -105,11 +126,13 @@ class Replay(Memory):
         self.successor[: len(self)], self.open[:] = state["successor"], state["open"]
         if self.frames:
             self.frames.load(state["frames"])
+        self._copy_to_device()
 
     def _allocate(self, example: Columns) -> None:
         """The system commits these pages only as they are written."""
         kept = {name: new for name, new in example.items() if not (self.frames and name in ("state", "next_state"))}
         self.columns = {name: np.zeros((self.capacity, *new.shape[1:]), new.dtype) for name, new in kept.items()}
+        self._copy_to_device()
 
     def _link(self, slots: np.ndarray, transitions: Columns) -> None:
         row, count = transitions["row"], len(slots)
@@ -135,8 +158,7 @@ class Replay(Memory):
             last = np.where(goes_on, successor, last)
             batch["reward"] += goes_on * discount * self.columns["reward"][last]
             discount[goes_on] *= gamma
-        for name, column in self.columns.items():
-            if name.startswith("next_") or name in ("terminated", "truncated"):
-                batch[name] = column.take(last, axis=0)
+        ending = [name for name in self.columns if name.startswith("next_") or name in ("terminated", "truncated")]
+        batch |= self._take(ending, last)
         batch["discount"] = discount
         return last

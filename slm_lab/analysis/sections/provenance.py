@@ -32,11 +32,11 @@ def sessions(run: Run) -> Iterator[Block]:
                 for key in ("frames", "updates", "train_seconds")
             ),
         ]
-        for entry in run.headline[:MAX_SESSIONS]
+        for entry in run.trial_sessions[:MAX_SESSIONS]
     ]
     if rows:
         yield Table(["Session", "Status", "Seed", "Frames", "Updates", "Seconds of training"], rows, (0, 1))
-        yield from first_of(MAX_SESSIONS, len(run.headline), "sessions")
+        yield from first_of(MAX_SESSIONS, len(run.trial_sessions), "sessions")
 
 
 def spec(run: Run) -> Iterator[Block]:

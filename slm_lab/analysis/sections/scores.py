@@ -36,6 +36,8 @@ def scores(run: Run) -> Iterator[Block]:
         yield Table(["Agent and environment", *SCORE_COLUMNS], [[run.label(*p), *score_cells(run, *p)] for p in pairs])
         yield from first_of(MAX_PAIRS, len(run.pairs), "pairs of agent and environment")
     yield Note(_explanation(run, min(filter(None, seeds))))
+    if failed := [f"s{entry['session']}" for entry in run.trial_sessions if entry not in run.headline]:
+        yield Note(f"These sessions failed, and are left out of the scores: {clipped(', '.join(failed), 200)}.", True)
     if unfinished := sum(entry.get("status", "finished") != "finished" for entry in run.headline):
         total = counted(len(run.headline), "session")
         yield Note(f"{unfinished} of {total} did not finish. Each counts with its latest evaluation, if any.", True)

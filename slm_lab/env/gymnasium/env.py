@@ -56,7 +56,9 @@ class GymnasiumEnv(SteppedEnv):
         for a, slots in seating.bodies().items():
             rows = self._stepper.rows[start : start + slots * copies]
             self.add_group(
-                Group(a, e, range(slots), rows, *spaces, settings.name, self.clock, settings.info_keys, settings.frames)
+                Group(
+                    a, e, range(slots), rows, *spaces, settings.name, self.clock, settings.info_columns, settings.frames
+                )
             )
             start += len(rows)
         self.at_once = self._chunk()

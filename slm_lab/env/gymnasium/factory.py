@@ -17,6 +17,7 @@ from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.env.gymnasium.masks import vector_with_masks, with_masks
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.registrations import WorkerRegistrations, package_of
+from slm_lab.spec.credentials import reads_variables, with_variables
 from slm_lab.spec.errors import Key, SpecError, under
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
@@ -38,7 +39,8 @@ class Factory:
     """Makes one copy, or a vector of them. It holds no names to look up, so it can be sent to a worker."""
 
     def __init__(self, settings: GymnasiumSettings, repeats_seeds: bool = False) -> None:
-        self.name, self.kwargs, self.max_t = settings.name, settings.kwargs, settings.max_t
+        self.name, self.kwargs, self.max_t = settings.name, with_variables(settings.kwargs, "kwargs"), settings.max_t
+        self.reads_variables = reads_variables([settings.kwargs, *(wrapper.kwargs for wrapper in settings.wrappers)])
         self.source = find_env(settings.name)
         self.registrations = WorkerRegistrations(settings.model_dump())
         self._mask_sources, self._reports_ends = settings.mask_sources, bool(settings.info_keys)
@@ -83,7 +85,7 @@ class Factory:
         for index, wrapper in enumerate(settings.wrappers):
             with under("wrappers", index):
                 found = wrapper.find()
-                self.wrappers.append((found, _as_annotated(found, wrapper.kwargs)))
+                self.wrappers.append((found, _as_annotated(found, with_variables(wrapper.kwargs))))
                 check_arguments(wrapper.name, *self.wrappers[-1], positional=1)
 
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:

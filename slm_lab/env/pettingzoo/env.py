@@ -103,7 +103,7 @@ class PettingZooEnv(SteppedEnv):
         slots = slots or list(range(taken, taken + len(rows) // self.purpose.copies))
         codecs = kind.states, kind.actions
         group = Group(
-            kind.a, self.e, slots, rows, *codecs, settings.name, self.clock, settings.info_keys, settings.frames
+            kind.a, self.e, slots, rows, *codecs, settings.name, self.clock, settings.info_columns, settings.frames
         )
         group.seats, group.has_lives, group.global_states = seats or [], self.open_seats, kind.global_states
         self.add_group(group)

@@ -11,6 +11,7 @@ from slm_lab.env.arguments import check_arguments
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.registrations import STOCK_PACKAGES, WorkerRegistrations, package_of
 from slm_lab.env.settings import SteppedSettings
+from slm_lab.spec.credentials import with_variables
 from slm_lab.spec.errors import SpecError, nearest, show, under
 from slm_lab.spec.registry import import_object, import_user_module
 
@@ -48,7 +49,7 @@ class Factory:
         self.name, self.registrations = settings.name, WorkerRegistrations(settings.model_dump())
         with under("name"):
             self._maker, registered = _find(settings.name, settings.api)
-        self._kwargs = registered | settings.kwargs
+        self._kwargs = registered | with_variables(settings.kwargs, "kwargs")
         with under("kwargs"):
             check_arguments(self.name, self._maker, self._kwargs)
 

@@ -8,6 +8,8 @@ from slm_lab.env.recorded.minari import MinariRecording
 from slm_lab.env.recorded.recording import Recording
 from slm_lab.spec.errors import SpecError
 
+_MINARI_FILES = ("metadata.json", "main_data.hdf5")
+
 
 def find_recordings(names: Sequence[str]) -> list[Recording]:
     """Each name is a .demo file, a folder with any recordings under it, or the id of a local Minari dataset."""
@@ -31,7 +33,7 @@ def _paths(name: str) -> list[Path]:
             inner.clear()
             continue
         seen.add(here.resolve())
-        paths += [here] if (here / "data" / "metadata.json").is_file() else []
+        paths += [here] if any((here / "data" / name).is_file() for name in _MINARI_FILES) else []
         paths += [here / file for file in files if file.lower().endswith(".demo")]
     if not paths:
         raise SpecError(f"there is no Minari dataset or .demo file {'in' if given.exists() else 'at'} {given}")

@@ -1,6 +1,8 @@
 """Reading a Minari dataset."""
 
+import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +27,21 @@ class MinariRecording(Recording):
     def __init__(self, path: Path) -> None:
         """`path` is the folder that holds `data/metadata.json`."""
         minari, self.path = import_minari(), path
-        try:
+        with self._naming_damage():
+            about = json.loads((path / "data" / "metadata.json").read_bytes())
+            if not {"observation_space", "action_space"} <= about.keys():
+                raise SpecError(f"{path} does not list its spaces, so Minari would run the code that it names")
             self._dataset = minari.MinariDataset(path / "data")
-            first = self._dataset[0] if self._dataset.total_episodes else None
-        except (ValueError, KeyError, OSError, AssertionError, ImportError) as error:
-            raise SpecError(f"Minari cannot read {path}: {error}") from None
+            count = self._dataset.total_episodes
+            steps = sum(int(own["total_steps"]) for own in self._dataset.storage.get_episode_metadata(range(count)))
+            if steps != self._dataset.total_steps:
+                raise ValueError(f"its episodes have {steps:,} steps, and its metadata {self._dataset.total_steps:,}")
+            first = self._dataset[0] if count else None
         self.observation_space, self.action_space = self._dataset.observation_space, self._dataset.action_space
         self.steps, self.masked = self._dataset.total_steps, first is not None and MASK in (first.infos or {})
 
     def episodes(self, states: StateCodec, actions: ActionCodec) -> Iterator[Steps]:
-        for episode in self._dataset.iterate_episodes():
+        for episode in self._read():
             count = len(episode.rewards)
             encoded = np.zeros((count + 1, *states.shape), states.dtype)
             infos, place = episode.infos or {}, f"episode {episode.id} of {self.path}"
@@ -53,3 +60,18 @@ class MinariRecording(Recording):
             chosen = actions.encode_batch(episode.actions)
             lives = np.ravel(infos["lives"]) if "lives" in infos else None
             yield Steps(encoded, masks, chosen, rewards[:, 0], bool(terminations[-1].all()), lives)
+
+    def _read(self) -> Iterator[Any]:
+        with self._naming_damage():
+            yield from self._dataset.iterate_episodes()
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except SpecError:
+            raise
+        except ImportError as error:
+            raise SpecError(f"Minari cannot read {self.path}: {error}") from None
+        except (ValueError, LookupError, OSError, AssertionError, RuntimeError, TypeError, AttributeError) as error:
+            raise SpecError(f"the dataset {self.path} is damaged. Minari cannot read it: {error}") from None

@@ -18,6 +18,7 @@ from slm_lab.env.unity.process import PlayerProcess, find_player
 from slm_lab.env.unity.server import HOST, PlayerLost, Server
 from slm_lab.env.unity.settings import Sampler, UnitySettings
 from slm_lab.space.seeds import derive_seed
+from slm_lab.spec.credentials import with_variables
 from slm_lab.spec.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -145,7 +146,7 @@ class Player:
         headless = [] if self._shown or self.settings.graphics else ["-nographics", "-batchmode"]
         try:
             self._process = PlayerProcess(
-                executable, [*headless, "--mlagents-port", str(self.port), *self.settings.args]
+                executable, [*headless, "--mlagents-port", str(self.port), *with_variables(self.settings.args, "args")]
             )
         except BaseException:
             self.close()

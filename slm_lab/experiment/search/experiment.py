@@ -11,20 +11,24 @@ import numpy as np
 from optuna.trial import TrialState
 
 from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
-from slm_lab.experiment.record import Record
+from slm_lab.experiment.record import Record, cause_of, is_complete
 from slm_lab.experiment.resume import check_search_changes
 from slm_lab.experiment.runner import Job, Update
 from slm_lab.experiment.search.plan import Plan
 from slm_lab.experiment.search.study import Study
 from slm_lab.experiment.search.table import Standings, is_score
 from slm_lab.experiment.spec import Spec, load_run_spec, make_spec
-from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.errors import DiskError, MachineError, RunError, SpecError
+from slm_lab.spec.values import encode
 from slm_lab.storage.files import as_json, write_atomically
 from slm_lab.storage.run_folder import RunFolder
 from slm_lab.storage.saved_run import SavedRun, session_path
+from slm_lab.storage.trust import write_signed
 from slm_lab.workers.process import WorkerError
 
 log = logging.getLogger(__name__)
+
+_MOST_FAULTS = 3  # times that one trial may run out of memory or lose its worker
 
 
 class Experiment:
@@ -37,7 +41,8 @@ class Experiment:
         self._queue: deque[Job] = deque()
         self._left: dict[int, int] = {}  # how many sessions each open trial still waits for
         self._endings: dict[int, tuple[TrialState, str | None]] = {}  # of open trials that will not complete
-        self._confirming = False
+        self._confirming = self._changed = False
+        self._fault: MachineError | None = None
 
     @classmethod
     def resume(
@@ -47,13 +52,14 @@ class Experiment:
         *,
         spec: Spec | None = None,
         out: str | Path | None = None,
+        trust: bool = False,
     ) -> Self:
         """One that goes on with a search. Its trials must stay comparable, so little but `max_trial` may change."""
-        saved = SavedRun(run)
+        saved = SavedRun(run, trust)
         if saved.summary.get("mode", "search") != "search":
             raise SpecError(f"{saved.path} is no search. Use train@{saved.path}.")
-        earlier = load_run_spec(saved.path / "spec.json")
-        spec = spec or load_run_spec(saved.path / "spec.json", overrides)
+        earlier = load_run_spec(saved)
+        spec = spec or load_run_spec(saved, None, overrides)
         given, settled = spec.written.get("meta", {}), earlier.written["meta"]
         inherited = [
             (f"meta.{key}", settled[key])
@@ -64,6 +70,7 @@ class Experiment:
         check_search_changes(earlier, spec)
         experiment = cls(spec, out)
         experiment.plan.blocks, experiment._resumed = spec.written, saved
+        experiment._changed = encode(spec.written) != encode(earlier.written)
         return experiment
 
     def run(self, watcher: Watcher | None = None) -> dict[str, Any]:
@@ -73,14 +80,20 @@ class Experiment:
         plan = self.plan
         with ExitStack() as stack:
             with plan.example.explaining():
-                executor = make_executor(plan.example, plan.sessions, plan.replays, isolated=True)
+                executor = make_executor(plan.example, plan.sessions, plan.footprint, isolated=True)
             stack.callback(executor.close)
             folder, earlier = RunFolder.claim(self._resumed, self.out, plan.name)
+            in_place = self._resumed is not None and folder.path.samefile(self._resumed.path)
+            if in_place and not self._changed and is_complete(folder.path, earlier):
+                folder.release()
+                self.out = folder.path
+                log.info("The search is finished. To search on, give it a larger meta.max_trial.")
+                return earlier | {"run": str(folder.path)}
             self.record = record = Record(folder, plan.name, "search", earlier)
             self.out = record.path
             stack.enter_context(record.finishing())
-            record.write()
             folder.write_spec(plan.name, plan.recorded())
+            record.write()
             envs, by_generation = plan.example.env, plan.example.meta.eval_generations
             budget = max((env.max_generation if by_generation else env.max_frame) or 0 for env in envs)
             self._study = Study(record.path / "study.db", plan.name, plan.parameters, plan.meta, budget)
@@ -92,10 +105,14 @@ class Experiment:
                 self._open(number)
             for job, update in self._dispatcher.run(self._next_job):
                 self._take(job, update)
+            if self._fault:
+                raise self._fault
             self._standings.name_winner()
         return record.summary
 
     def _next_job(self) -> Job | None:
+        if self._fault:
+            return None
         while not self._queue and len(self._study.trials) < self.plan.trials:
             self._open(self._study.ask())
         if not (self._queue or self._left or self._confirming):
@@ -122,7 +139,7 @@ class Experiment:
         try:
             jobs = self._jobs(number, range(self.plan.meta.max_session))
         except SpecError as error:
-            jobs, self._endings[number] = [], (TrialState.FAIL, _cause(error))
+            jobs, self._endings[number] = [], (TrialState.FAIL, cause_of(error))
         self._queue += jobs
         self._left[number] = len(jobs)
         self._close_if_done(number)
@@ -130,15 +147,17 @@ class Experiment:
     def _take(self, job: Job, update: Update) -> None:
         number = job.trial
         if update.spec and not (spec_file := job.folder.parent / "spec.json").exists():
-            write_atomically(spec_file, as_json({self.plan.name: update.spec}))
+            write_signed(spec_file, as_json({self.plan.name: update.spec}))
+        if (fault := MachineError.behind(update.error)) and self._stops_for(number, fault):
+            return
         if self._confirming:
             if update.error:
-                log.warning("Trial %d failed on a fresh seed: %s", number, _cause(update.error))
+                log.warning("Trial %d failed on a fresh seed: %s", number, cause_of(update.error))
             return
         if update.error:
             if isinstance(update.error, WorkerError):  # the table has no room for a traceback
                 write_atomically(job.folder / "error.txt", str(update.error).encode(errors="replace"))
-            self._end_early(number, TrialState.FAIL, _cause(update.error))
+            self._end_early(number, TrialState.FAIL, cause_of(update.error))
         elif update.entry and update.entry.get("extinct"):
             self._end_early(number, TrialState.FAIL, f"the population died out at frame {update.entry['frames']:,}")
         score = update.score if update.status == "running" and not job.index else None
@@ -147,6 +166,15 @@ class Experiment:
         if update.status in ("finished", "failed") or (update.status == "interrupted" and number in self._endings):
             self._left[number] -= 1
             self._close_if_done(number)
+
+    def _stops_for(self, number: int, fault: MachineError) -> bool:
+        """A fault of the machine is no result. But a trial that exhausts it time after time has failed."""
+        if not (isinstance(fault, DiskError) or self._confirming or self._study.count_fault(number) < _MOST_FAULTS):
+            return False
+        advice = f"That is no result of trial {number}, which search@{self.out} tries again"
+        self._fault = self._fault or type(fault)(f"{str(fault).rstrip('.')}. {advice}.")
+        self._dispatcher.halt()
+        return True
 
     def _end_early(self, number: int, state: TrialState, error: str | None = None) -> None:
         self._endings.setdefault(number, (state, error))
@@ -172,11 +200,3 @@ class Experiment:
         ended = len(self._study.trials) - len(self._left)
         log.info("Trial %d %s (%d of %d done)", number, outcome, ended, self.plan.trials)
         self._standings.refresh()
-
-
-def _cause(error: BaseException) -> str:
-    """A lab's own message without the spec's name, and of a traceback what follows its frames."""
-    source = f"{error.source}:" if isinstance(error, SpecError) and error.source else ""
-    lines = str(error).removeprefix(source).splitlines()
-    frames = [index for index, line in enumerate(lines) if line.startswith("    ")]
-    return " ".join(" ".join(lines[frames[-1] + 1 :] if frames else lines).split())

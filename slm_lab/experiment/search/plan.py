@@ -9,7 +9,7 @@ from typing import Any
 from slm_lab.compute.hardware import has_cpp_compiler
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.habitat import SCORE
-from slm_lab.experiment.footprint import replay_bytes
+from slm_lab.experiment.footprint import Footprint
 from slm_lab.experiment.resolve import repays_compiling, resolve
 from slm_lab.experiment.search.space import MAX_TRIALS, Parameter, grid_size, read_parameters
 from slm_lab.experiment.session import Session, Starts, read_starts, with_seed
@@ -57,7 +57,7 @@ class Plan:
                 (given.to_plain(), tried) for given, tried in zip(example.env, session.spec.env, strict=True)
             ]
             self.example, self._groups = session.spec, session.aeb_space.groups
-            self.replays = replay_bytes(session)
+            self.footprint = Footprint.of(session)
         pinned: dict[str, Any] = {"meta.threads": self.example.meta.threads, "meta.format": spec.meta.format}
         sharing = self.trials * spec.meta.max_session / self._builds()
         repays = repays_compiling(self.example, self._groups, sharing)

@@ -8,6 +8,7 @@ from pydantic import Field
 from slm_lab.env.habitat import SCORE
 from slm_lab.space.body import Body
 from slm_lab.spec.settings import Count, Settings, Whole
+from slm_lab.storage.files import printable
 
 
 class Objective(Settings):
@@ -31,7 +32,7 @@ class Objective(Settings):
         return {"direction": "minimize", **block} if block.get("key") == SCORE else block
 
     def value(self, bodies: Sequence[Body]) -> float | None:
-        key = "total_reward" if self.key == "eval_return" else self.key
+        key = "total_reward" if self.key == "eval_return" else printable(self.key)
         own = [body for body in bodies if self.agent in (None, body.aeb[0]) and self.env in (None, body.aeb[1])]
         for table in ("eval", "train"):
             if values := [value for body in own if (value := body.latest(table, key)) is not None]:

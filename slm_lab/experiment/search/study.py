@@ -1,5 +1,6 @@
 """A search's trials, as an Optuna study on disk."""
 
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,11 @@ class Study:
 
     def __init__(self, path: Path, name: str, parameters: list[Parameter], meta: Any, budget: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        url = URL.create("sqlite", database=str(path.resolve())).render_as_string()
-        self._storage = optuna.storages.RDBStorage(url)
+        if not path.exists():  # its tables are made one by one, and a database with only some would never open
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".study") as folder:
+                _close(_open(Path(folder) / path.name))
+                (Path(folder) / path.name).replace(path)
+        self._storage = _open(path)
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=name,
@@ -33,6 +37,7 @@ class Study:
         self._parameters, self._seed = parameters, meta.seed
         self._spaces = {own.name: own.distribution() for own in parameters}
         self._open: dict[int, optuna.Trial] = {}
+        self._faulted: set[int] = set()
         stored = self._study.get_trials(deepcopy=False)
         # Those that have begun, by number. Asking the database each time would cost more than a short trial does.
         self.trials = {trial.number: trial for trial in stored if trial.state != TrialState.WAITING}
@@ -66,6 +71,14 @@ class Study:
             trial.report(value, frame)
         return trial.should_prune()
 
+    def count_fault(self, number: int) -> int:
+        """Count a fault of the machine against a trial, once in each run of the search. Returns its count."""
+        trial = self._open[number]
+        if number not in self._faulted:
+            self._faulted.add(number)
+            trial.set_user_attr("faults", trial.user_attrs.get("faults", 0) + 1)
+        return trial.user_attrs["faults"]
+
     def finish(self, number: int, state: TrialState, value: float | None = None, error: str | None = None) -> None:
         trial = self._open.pop(number)
         if error:
@@ -74,8 +87,7 @@ class Study:
         self.trials[number] = self._storage.get_trial(trial._trial_id)
 
     def close(self) -> None:
-        self._storage.remove_session()
-        self._storage.engine.dispose()
+        _close(self._storage)
 
     def _use_sampler(self, number: int) -> None:
         """Each trial has its own seed, so a resumed search does not draw its first trials again."""
@@ -87,6 +99,15 @@ class Study:
         for name, space in self._spaces.items():
             trial._suggest(name, space)
         self._open[trial.number], self.trials[trial.number] = trial, self._storage.get_trial(trial._trial_id)
+
+
+def _open(path: Path) -> optuna.storages.RDBStorage:
+    return optuna.storages.RDBStorage(URL.create("sqlite", database=str(path.resolve())).render_as_string())
+
+
+def _close(storage: optuna.storages.RDBStorage) -> None:
+    storage.remove_session()
+    storage.engine.dispose()
 
 
 def _pruner(settings: Pruner | None, budget: int) -> optuna.pruners.BasePruner:

@@ -13,6 +13,7 @@ from slm_lab.experiment.record import Record
 from slm_lab.experiment.search.plan import Plan
 from slm_lab.experiment.search.space import Parameter
 from slm_lab.experiment.search.study import Study
+from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import RunError
 from slm_lab.spec.values import encode
 from slm_lab.storage.files import as_csv, write_atomically
@@ -84,6 +85,7 @@ class Standings:
             for trial in self._ranked()
         ]
         header = [*_COLUMNS, *self._about["parameters"]]
+        rows = masked(rows, find_credentials(self._plan.blocks))
         write_atomically(self._record.path / "trials.csv", as_csv([map(_as_text, row) for row in (header, *rows)]))
 
     def _complete(self) -> list[FrozenTrial]:
