@@ -31,7 +31,7 @@ def replay_arguments(agent: dict[str, Any]) -> dict[str, Any]:
         "batch_size": memory["batch_size"],
         "learning_starts": algorithm["training_start_step"],
         "train_freq": algorithm["training_frequency"],
-        "gradient_steps": algorithm["training_iter"],
+        "gradient_steps": algorithm["training_iter"] or 1,
     }
 
 

@@ -74,3 +74,12 @@ class NewestOnly(Replay):
 class Diverging(DQN):
     def next_value(self, after):
         return super().next_value(after) * torch.nan
+
+
+class OpinionatedSettings(DQN.Settings):
+    training_frequency: int = 3
+
+
+class Opinionated(DQN):
+    Settings = OpinionatedSettings
+    defaults = DQN.defaults | {"memory": {"name": "Replay", "batch_size": 7}}

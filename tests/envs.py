@@ -283,3 +283,31 @@ class Recall(gymnasium.Env):
 
 
 gymnasium.register("RegisteredCounter-v0", entry_point=Counter, max_episode_steps=2)
+
+
+class InUnits(gymnasium.Wrapper):
+    def __init__(self, env, observations, shift, rewards):
+        super().__init__(env)
+        self.scale, self.shift, self.rewards = observations, shift, rewards
+        self.observation_space = spaces.Box(-np.inf, np.inf, env.observation_space.shape)
+
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        return observation * self.scale + self.shift, info
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation * self.scale + self.shift, reward * self.rewards, *rest
+
+
+class Waiting(Counter):
+    """Each step waits, as for a socket. Its episodes' lengths follow its seed, and it tells its process."""
+
+    def reset(self, **options):
+        result = super().reset(**options)
+        self.length = 2 + int(self.np_random.integers(4))
+        return result
+
+    def step(self, action):
+        time.sleep(0.002)
+        return *super().step(action)[:4], {"pid": os.getpid()}

@@ -63,6 +63,7 @@ def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=N
             "compile": False,
             "trace": (frames or 0) >= 500,  # in fewer, making a trace takes longer than it saves
             "workers": 1,
+            "defaults": "classic",
             **(meta or {}),
         },
     }

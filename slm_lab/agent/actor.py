@@ -38,7 +38,7 @@ class Actor:
 
     def _build(self, name: str, example: Columns, compiler: Compiler) -> Columns:
         """Make `_run`, and return the arrays that it reads."""
-        step = Step(name, self._learner, self._decide, example, compiler)
+        step = Step(name, self._learner, self._decide, example, compiler, 2 * compiler.from_frame)
         self._run: Any = step.__call__
         return step.inputs
 

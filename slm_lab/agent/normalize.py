@@ -88,8 +88,8 @@ class StateReader(nn.Module):
         self.of_global = StateReader(global_codec, normalize, epsilon=epsilon) if global_codec else None
         self._scaled = np.flatnonzero(codec.vector_features()) if normalize == "vectors" else slice(None)
         width = len(np.arange(codec.width)[self._scaled])
-        self.moments = RunningMoments((width,), self._decode_array, epsilon) if normalize else None
-        if normalize:
+        self.moments = RunningMoments((width,), self._decode_array, epsilon) if normalize and width else None
+        if self.moments:
             self.register_buffer("mean", torch.zeros(codec.width))
             self.register_buffer("std", torch.ones(codec.width))
         highs = [np.full(p.stop - p.start, p.divisor) for p in codec.parts if p.start >= codec.floats]

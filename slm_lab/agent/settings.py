@@ -77,13 +77,30 @@ class AgentSettings(Settings):
             ALGORITHMS.find(agent.algorithm.name).check_settings(agent)
         return agent
 
-    def resolved(self, rows: int, states: Sequence[StateCodec]) -> Self:
-        """A copy with only its schedules left open, for learners with this many rows. `states` has each task's."""
-        agent, written = self, self._given.get("net") or {}
-        chosen = not isinstance(written, dict) or written.keys() & {"type", "hid_layers"}
-        images = [any(output_size(part, NATURE_LAYERS) for part in own.parts) for own in states]
-        if self.net and self.net.type == "MLPNet" and not chosen and all(images):
-            agent = self.parse(self._given | {"net": written | {"type": "ConvNet"}})
+    @property
+    def as_written(self) -> dict[str, Any]:
+        return self._given
+
+    def given(self, path: str) -> bool:
+        """Whether the block sets a key, such as `net.optim_spec.lr`."""
+        block: Any = self._given
+        for key in path.split("."):
+            if not isinstance(block, Mapping):
+                return block is not None
+            if key not in block:
+                return False
+            block = block[key]
+        return True
+
+    @staticmethod
+    def suits_convolutions(states: Sequence[StateCodec]) -> bool:
+        return all(any(output_size(part, NATURE_LAYERS) for part in own.parts) for own in states)
+
+    def resolved(self, states: Sequence[StateCodec]) -> Self:
+        """A copy with only its schedules left open. `states` has each task's."""
+        agent, chosen = self, self.given("net.type") or self.given("net.hid_layers")
+        if self.net and self.net.type == "MLPNet" and not chosen and self.suits_convolutions(states):
+            agent = self.parse(self._given | {"net": (self._given.get("net") or {}) | {"type": "ConvNet"}})
         parts = {key: part for key, part in agent if isinstance(part, NetSettings)}
         for key, part in parts.items():
             if part.type == "MLPNet" and len(states) > 1 and self.share_weights and getattr(part, "hid_layers", None):
@@ -96,7 +113,7 @@ class AgentSettings(Settings):
                 suited = hasattr(part, "conv_hid_layers") or ALGORITHMS.find(self.algorithm.name).dense_bfloat16
                 low = suited and agent.is_heavy(part) and has_fast_bfloat16(gpu)
                 parts[key] = part.replace(precision="bfloat16" if low else "float32")
-        return agent.replace(algorithm=agent.algorithm.for_rows(rows), **parts)
+        return agent.replace(**parts)
 
     def timed(self, max_frame: int) -> Self:
         """A copy whose schedules all have an end. The recorded spec leaves it open, so that it follows the budget."""

@@ -34,7 +34,8 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
         files.add("metrics.csv", _as_csv(metrics))
 
     contents: dict[str, Callable[[], Iterable[Block]]] = {
-        "Caveats": lambda: provenance.caveats(own),
+        "Caveats": lambda: provenance.remarks(own, "caveats"),
+        "Not learning": lambda: provenance.remarks(own, "diagnoses"),
         "Scores": lambda: scores.scores(own),
         "Comparison": lambda: comparison.comparison(own, rivals),
         "Search": lambda: search.search(own),

@@ -44,7 +44,8 @@ def inspect(session: Session) -> dict[str, Any]:
         }
         for settings, agent in zip(spec.agent, session.agents, strict=True)
     ]
-    return {"name": spec.name, "groups": groups, "agents": agents, "spec": spec.to_json()}
+    chosen = [{"key": spec.spell(path), **choice._asdict()} for path, choice in spec.choices.items()]
+    return {"name": spec.name, "groups": groups, "agents": agents, "chosen": chosen, "spec": spec.to_json()}
 
 
 def describe(mode: str, result: dict[str, Any]) -> str:
@@ -74,6 +75,9 @@ def describe_population(figures: Mapping[str, Any]) -> str:
 
 def _built(found: dict[str, Any]) -> list[str]:
     lines = ["Resolved spec:", json.dumps({found["name"]: found["spec"]}, indent=2, ensure_ascii=False), ""]
+    if chosen := found["chosen"][:_MOST_GROUPS]:
+        reasons = [f"  {own['key']} = {json.dumps(own['value'])}: {own['reason']}" for own in chosen]
+        lines += ["Chosen for this task, as the spec leaves them open:", *reasons, ""]
     for group in found["groups"][:_MOST_GROUPS]:
         first, last = tuple(group["bodies"][0]), tuple(group["bodies"][-1])
         lines.append(

@@ -84,6 +84,8 @@ class Display(logging.Handler):
             self._printed_at = time.monotonic()
             for own, progress in self._running.items():
                 self._print_lines(own, progress)
+                for text in progress.diagnoses:
+                    self._console.print(f"{own}: {text}")
 
     def _draw(self) -> RenderableType:
         running = list(self._running.items())
@@ -115,4 +117,4 @@ def _panel(title: str, progress: Progress) -> list[RenderableType]:
         table.add_row(Text(_name(body)), *_cells(body).values())
     if progress.more_bodies:
         table.add_row(f"{progress.more_bodies} more")
-    return [Text(title, style="bold"), bars, table]
+    return [Text(title, style="bold"), bars, table, *(Text(text, style="yellow") for text in progress.diagnoses)]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import filelock
 import torch
 from torch import Tensor
 
@@ -55,6 +56,14 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: fl
     return product if product is NotImplemented else product + bias
 
 
+def ensure_built(function: Callable[..., object], inputs: Sequence[Tensor], path: Path) -> None:
+    """Processes that want the same library wait for one build."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not is_intact(path):
+            build_package(function, inputs, path)
+
+
 def build_package(function: Callable[..., object], inputs: Sequence[Tensor], path: Path) -> None:
     """Compile a function that works in place on its inputs, and move the library to `path` in one step."""
     aten = torch.ops.aten
@@ -65,7 +74,6 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
         aten.addmm.default: _addmm,
     }
     with (
-        tempfile.TemporaryDirectory(dir=path.parent) as packages,
         tempfile.TemporaryDirectory() as scratch,
         # Inductor's own caches are large, and pickled.
         mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=scratch),
@@ -78,16 +86,17 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
 
         clear_caches()  # they remember the folder of the last build
         # On fake tensors, a function that reads values into Python fails instead of freezing them.
-        graph = make_fx(function, rewrites, tracing_mode="fake")(*inputs)
+        graph = make_fx(lambda *given: function(*given), rewrites, tracing_mode="fake")(*inputs)
         graph.graph.eliminate_dead_code()
         graph.recompile()
         program = torch.export.export(graph, tuple(inputs))
-        package = Path(packages) / "step.pt2"
+        package = Path(scratch) / "step.pt2"
         aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(OPTIONS))
         # Torch's loader would unpack the package into a temporary folder, which a worker that is ended leaves behind.
         with zipfile.ZipFile(package) as archive:
             [library] = [name for name in archive.namelist() if name.endswith((".so", ".pyd"))]
-            Path(archive.extract(library, packages)).replace(path)
+            path.with_suffix(".partial").write_bytes(archive.read(library))
+    path.with_suffix(".partial").replace(path)
     path.with_suffix(".sha256").write_text(hashlib.sha256(path.read_bytes()).hexdigest())
 
 

@@ -5,17 +5,16 @@ import logging
 import os
 import platform
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import platformdirs
 import torch
-from torch import Tensor
 
 from slm_lab.compute import build
+from slm_lab.compute.background import BackgroundBuilder
+from slm_lab.compute.functional import Functional
 from slm_lab.compute.hardware import cpu_features
 
 log = logging.getLogger(__name__)
@@ -28,14 +27,16 @@ def cache_folder() -> Path:
 class Compiler:
     """Hands out native code for a session's steps, and counts the time that it took to get it.
 
-    With `traces`, a step that is not compiled runs from a trace.
+    With `traces`, a step that is not compiled runs from a trace. Compiled code rounds in another way, so a step changes
+    over at a fixed frame, however soon its build is done: an update at `from_frame`, and an act at twice that.
     """
 
-    def __init__(self, enabled: bool, traces: bool = False) -> None:
-        self.enabled, self.traces = enabled, traces
+    def __init__(self, enabled: bool, traces: bool = False, from_frame: int = 0, now: Callable[[], int] = int) -> None:
+        self.enabled, self.traces, self.from_frame, self.now = enabled, traces, from_frame, now
         self.building = False
         self.seconds = 0.0
         self.compiled_steps: set[str] = set()
+        self._background: BackgroundBuilder | None = None
         # Once it has freed a block this large, glibc keeps a step's scratch memory instead of unmapping it every time.
         torch.empty(30_000_000, dtype=torch.uint8)
 
@@ -43,36 +44,40 @@ class Compiler:
         """For steps that run too little to repay one."""
         return Compiler(False, self.traces)
 
-    def load(self, name: str, digest: str, function: Callable[..., object], inputs: Sequence[Tensor]) -> Any:
-        """A runner for `function`, whose fingerprint is `digest`. It is built if the cache lacks it."""
-        path = cache_folder() / f"{_cache_key(digest)}.so"
-        path.parent.mkdir(parents=True, exist_ok=True)
+    def prepare(self, functional: Functional) -> None:
+        """Start on a build that `load` will need later."""
+        if not build.is_intact(path := _place_for(functional.digest)):
+            self._background = self._background or BackgroundBuilder()
+            self._background.request(functional.program, functional.arguments, path, _settings())
+
+    def load(self, name: str, functional: Functional) -> Any:
+        """A runner for a function. It is built if the cache lacks it."""
+        path = _place_for(functional.digest)
         self.building = True
         try:
-            # Processes that want the same step wait for one build.
-            with filelock.FileLock(path.with_suffix(".lock")):
-                if not build.is_intact(path):
+            if not build.is_intact(path):
+                if not self._background:
                     log.info("Compiling %s. This takes about 10 s, once.", name)
-                    started = time.perf_counter()
-                    build.build_package(function, inputs, path)
-                    log.debug("Compiled %s in %.1f s", name, time.perf_counter() - started)
-                runner = _open(path)
+                build.ensure_built(functional.program, functional.arguments, path)
+            runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
         finally:
             self.building = False
         self.compiled_steps.add(name)
         return runner
 
+    def close(self) -> None:
+        if self._background:
+            self._background.close()
+        self._background = None
 
-def _open(path: Path) -> Any:
-    return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+
+def _settings() -> tuple[int, bool]:
+    return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
 
 
-def _cache_key(digest: str) -> str:
-    """The fingerprint, with all else that shapes the machine code."""
+def _place_for(digest: str) -> Path:
+    """It is named by the fingerprint, with all else that shapes the machine code."""
     machine = (platform.machine(), platform.libc_ver(), cpu_features(), torch.backends.cpu.get_cpu_capability())
     versions = (torch.__version__, sys.implementation.cache_tag, Path(build.__file__).read_bytes())
-    return hashlib.sha256(
-        repr(
-            (digest, machine, versions, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())
-        ).encode()
-    ).hexdigest()[:32]
+    key = hashlib.sha256(repr((digest, machine, versions, _settings())).encode()).hexdigest()[:32]
+    return cache_folder() / f"{key}.so"

@@ -35,7 +35,7 @@ class Functional:
         self.results = {key: torch.zeros(tensor.shape, dtype=tensor.dtype) for key, tensor in results.items()}
         self._tensors = [tensor.detach() for tensor in (*given, *self.results.values())]
         recording = self._record(most_bytes)
-        self.digest, self._used = recording.digest, recording.used
+        self.digest, self._used, self.program = recording.digest, recording.used, recording.program
         parts = {"state": self._state, "batch": batch, "result": self.results}
         roles = [(role, name) for role, names in parts.items() for name in names]
         self.roles = [roles[position] for position in self._used]

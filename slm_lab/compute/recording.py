@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from slm_lab.compute.program import LITERAL, Name, Operation, Program
+
 
 class UntraceableError(Exception):
     """A step cannot be compiled. The message completes "it runs eagerly, because"."""
@@ -56,6 +58,7 @@ class Watching(TorchDispatchMode):
 class Recording(Watching):
     """Runs `function` on copies of `inputs`. `digest` is its fingerprint, and `used` the positions of those it needs.
 
+    `program` does what it did, given only those.
     It gives up on a function that computes more than `most_bytes`.
     """
 
@@ -63,9 +66,11 @@ class Recording(Watching):
         super().__init__()
         self._order: dict[int, int] = {}  # tensors renumbered by first use, so that unused inputs do not count
         self._hash, self._room = hashlib.sha256(), most_bytes
+        self._operations: list[Operation] = []
         self.watch(function, inputs, on_copies=True)
         self.digest = self._hash.hexdigest()
         self.used = [number for number in self._order if number < len(inputs)]
+        self.program = Program([Name(number) for number in self.used], self._operations)
 
     def begin(self, inputs: Sequence[Tensor]) -> None:
         self._seen = list(inputs)  # keeps every tensor alive, so that no id is reused
@@ -77,12 +82,19 @@ class Recording(Watching):
         if func is torch.ops.aten.lift_fresh.default:  # a literal, as in torch.tensor([1, 2])
             self._hash.update(repr(args[0].tolist()).encode())
             self._number(args[0])
+            literal = [args[0].tolist()], {"dtype": args[0].dtype}
+            self._operations.append(Operation(LITERAL, *literal, [self._named(args[0])]))
         self._hash.update(repr((str(func), self._describe(args), self._describe(list(kwargs.items())))).encode())
         result = func(*args, **kwargs)
-        for tensor in result if isinstance(result, list | tuple) else [result]:
+        returned = result if isinstance(result, list | tuple) else [result]
+        for tensor in returned:
             if isinstance(tensor, Tensor):
                 self._room -= 0 if func.is_view or id(tensor) in self._numbers else tensor.nbytes
                 self._number(tensor)
+        if func is not torch.ops.aten.lift_fresh.default:
+            names = [self._named(own) if isinstance(own, Tensor) else None for own in returned]
+            named = {key: self._named(value) for key, value in kwargs.items()}
+            self._operations.append(Operation(str(func), self._named(args), named, names))
         if self._room < 0:
             raise UntraceableError("it is too large")
         return result
@@ -92,6 +104,11 @@ class Recording(Watching):
             self._numbers[id(tensor)] = len(self._seen)
             self._order[len(self._seen)] = len(self._order)
             self._seen.append(tensor)
+
+    def _named(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._named(item) for item in value]
+        return Name(self._numbers[id(value)]) if isinstance(value, Tensor) else value
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

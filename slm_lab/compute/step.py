@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,22 +47,24 @@ class Step:
         function: Callable[[Batch], Batch],
         example: Columns,
         compiler: Compiler,
+        compiled_from: int = 0,
     ) -> None:
-        self.name, self._function = name, function
+        """Where the compiler is enabled, the step is compiled from the frame `compiled_from` on."""
+        self.name, self._function, self._owner = name, function, owner
+        self._compiler, self._compiled_from = compiler, compiled_from
         self._batch = as_batch({key: np.asarray(column) for key, column in example.items()})
         self.inputs = {key: tensor.numpy() for key, tensor in self._batch.items()}
         self._run: Callable[[], object] | None = None
         twins = getattr(owner, "twins", None)
         self._on_device = twins and DeviceStep(name, twins, function, self._batch)
-        if compiler.enabled and not twins:
-            started = time.perf_counter()
-            try:
-                self._compile(owner, compiler)
-            except UntraceableError as reason:
-                log.warning("%s runs eagerly, because %s.", name, reason)
-            finally:
-                compiler.seconds += time.perf_counter() - started
-        elif compiler.traces and not twins and trace.is_built_in(owner):
+        self._awaits_build = compiler.enabled and not twins
+        if self._awaits_build and compiler.now() >= compiled_from:
+            self._compile()
+            return
+        if self._awaits_build:
+            with suppress(UntraceableError):  # it is explained when the step is due
+                compiler.prepare(Functional(name, owner, function, self._batch))
+        if compiler.traces and not twins and trace.is_built_in(owner):
             with suppress(UntraceableError):
                 functional = Functional(name, owner, function, self._batch, trace.MOST_BYTES)
                 self._bind(functional, trace.Trace(functional, functional.arguments).run)
@@ -78,6 +81,8 @@ class Step:
         inputs = self.inputs
         for key, column in columns.items():
             inputs[key][...] = column
+        if self._awaits_build and self._compiler.now() >= self._compiled_from:
+            self._compile()
         if self._run is None:
             return {key: tensor.detach().numpy() for key, tensor in self._function(dict(self._batch)).items()}
         self._functional.audit()
@@ -88,14 +93,21 @@ class Step:
         self._functional, self._run = functional, run
         self._outputs = {key: tensor.numpy() for key, tensor in functional.results.items()}
 
-    def _compile(self, owner: nn.Module, compiler: Compiler) -> None:
-        functional = Functional(self.name, owner, self._function, self._batch)
+    @torch.inference_mode(False)
+    def _compile(self) -> None:
+        self._awaits_build, started = False, time.perf_counter()
         try:
-            runner = compiler.load(
-                self.name, functional.digest, lambda *given: functional(*given), functional.arguments
-            )
+            functional = Functional(self.name, self._owner, self._function, self._batch)
+            self._bind(functional, partial(self._load(functional).run, functional.arguments))
+        except UntraceableError as reason:
+            log.warning("%s runs eagerly, because %s.", self.name, reason)
+        finally:
+            self._compiler.seconds += time.perf_counter() - started
+
+    def _load(self, functional: Functional) -> Any:
+        try:
+            return self._compiler.load(self.name, functional)
         except Exception as error:
             log.debug("Compiling failed", exc_info=True)
             summary = next(iter(str(error).strip().splitlines()), "")
             raise UntraceableError(f"compiling it failed ({type(error).__name__}: {summary})") from error
-        self._bind(functional, partial(runner.run, functional.arguments))

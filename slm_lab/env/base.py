@@ -1,7 +1,7 @@
 """What every kind of environment has in common."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -123,6 +123,8 @@ class Purpose:
     trainer: "Env | None" = None  # for an evaluation during training, the instance that trains
     scoring: bool = False  # an evaluation of a generation's candidates: see `Env.deal`
     probing: bool = False  # it is played at random, to find out how it behaves
+    waiting_processes: int = 1  # in place of `processes`, where its steps mostly wait and need no core
+    hire: Callable[..., Any] | None = None  # gives an executor on a cluster, to step it there
 
 
 class Resumption(NamedTuple):
@@ -144,6 +146,7 @@ class Env:
     lasting: ClassVar[bool] = True  # whether an instance serves every evaluation, or each builds and closes its own
     open_seats = False  # whether seats may appear that it does not have yet
     disturbed = False  # set by an evaluation that has borrowed it, so that its open episodes are lost
+    on_cluster = False  # whether it steps on a cluster that its purpose has let it hire
     at_once = 1  # how many episodes of a generation it best plays side by side. With 1, it cannot play more.
     stepping: str  # how the copies are stepped, in words
 

@@ -14,3 +14,4 @@ class Findings:
     repeatable: bool = True  # one seed gives one episode, in any process
     restorable: bool = False  # given the attributes of another copy in mid-episode, it goes on as that one does
     carries: bool = False  # some attribute outlives a seeded reset
+    copy_bytes: int = 0  # the memory that a further copy takes

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,8 +19,7 @@ from slm_lab.workers.process import Worker
 from slm_lab.workers.shared import shared_file
 
 _ALIGNMENT = 64
-# Workers pay when a tick outweighs a round trip to them, and the run outweighs their start.
-_WORKER_TICK_SECONDS, _WORKER_RUN_SECONDS = 250e-6, 3.0
+_WAITING_SECONDS = 500e-6
 
 
 class Plan(Protocol):
@@ -40,22 +39,39 @@ class Plan(Protocol):
         """What steps the copies from `start` to `stop`. It has the methods of a Pool."""
 
 
-def worth_workers(reset: Callable[[], object], step: Callable[[], bool], copies: int, frames: int) -> bool:
-    """Time a spare copy, whose `step` says if its episode has ended. Workers change the speed, never the results."""
+class Pace(NamedTuple):
+    """The seconds that one step takes, and those of them in which it uses a core."""
+
+    seconds: float
+    busy_seconds: float
+
+    @property
+    def mostly_waits(self) -> bool:
+        return self.seconds > _WAITING_SECONDS and self.busy_seconds < self.seconds / 2
+
+
+def measure_pace(reset: Callable[[], object], step: Callable[[], bool]) -> Pace | None:
+    """Time a spare copy, whose `step` says if its episode has ended. Workers change the speed, never the results.
+
+    It is None if the copy draws from a global generator: its results would depend on which process steps which copy.
+    """
     generators = GlobalGenerators()
     before = generators.get_state()
     reset()
-    times: list[float] = []
+    times: list[tuple[float, float]] = []
     ended = False
-    while not ended and len(times) < 20 and sum(times) < 0.1:
-        started = time.perf_counter()
+    while not ended and len(times) < 20 and sum(seconds for seconds, _ in times) < 0.1:
+        started, busy = time.perf_counter(), time.process_time()
         ended = step()
-        times.append(time.perf_counter() - started)
+        times.append((time.perf_counter() - started, time.process_time() - busy))
     if not generators.is_at(before):
         generators.set_state(before)
-        return False  # its results would depend on which process steps which copy
-    seconds = float(np.median(times))
-    return seconds * copies > _WORKER_TICK_SECONDS and seconds * frames > _WORKER_RUN_SECONDS
+        return None
+    return Pace(*np.median(times, axis=0).tolist())
+
+
+def split_evenly(count: int, shares: int) -> list[tuple[int, int]]:
+    return list(pairwise(math.ceil(count * share / shares) for share in range(shares + 1)))
 
 
 class _Carver:
@@ -70,15 +86,27 @@ class _Carver:
         return array
 
 
-def _shared_rows(plan: Plan, descriptor: int) -> Any:
-    """The rows laid over a file. Every process that does this gets the same layout."""
-    return plan.allocate(_Carver(mmap.mmap(descriptor, 0)))
+def _size_of(plan: Plan) -> int:
+    plan.allocate(measure := _Carver())
+    return measure.size
 
 
-class _InWorker:
-    def __init__(self, plan: Plan, start: int, stop: int, render_mode: str | None, descriptor: int) -> None:
+def lay_out(plan: Plan, descriptor: int = -1) -> tuple[Any, mmap.mmap]:
+    """The rows, and the memory under them: a file's, or by default new. Every process gets the same layout."""
+    memory = mmap.mmap(descriptor, _size_of(plan))
+    return plan.allocate(_Carver(memory)), memory
+
+
+def _in_worker(plan: Plan, start: int, stop: int, render_mode: str | None, descriptor: int) -> "InWorker":
+    return InWorker(plan, start, stop, render_mode, lay_out(plan, descriptor)[0])
+
+
+class InWorker:
+    """Steps some of the copies, in a process other than the session's."""
+
+    def __init__(self, plan: Plan, start: int, stop: int, render_mode: str | None, rows: Any) -> None:
         plan.factory.registrations.install()
-        self._stepper, self._start = plan.stepper(_shared_rows(plan, descriptor), start, stop, render_mode), start
+        self._stepper, self._start = plan.stepper(rows, start, stop, render_mode), start
 
     def reset(self, seed: int) -> None:
         GlobalGenerators.seed(derive_seed(seed, "worker", self._start))
@@ -100,11 +128,10 @@ class Pool:
 
     def __init__(self, plan: Plan, processes: int, render_mode: str | None = None, here: bool = True) -> None:
         self._plan, self._render_mode = plan, render_mode
-        self._bounds = list(pairwise(math.ceil(plan.count * share / processes) for share in range(processes + 1)))
-        plan.allocate(measure := _Carver())
+        self._bounds = split_evenly(plan.count, processes)
         self._file = shared_file()
-        self._file.truncate(measure.size)
-        self.rows = _shared_rows(plan, self._file.fileno())
+        self._file.truncate(_size_of(plan))
+        self.rows = lay_out(plan, self._file.fileno())[0]
         self._workers: list[Worker] = []
         self._local = [plan.stepper(self.rows, *self._bounds.pop(0))] if here else []
 
@@ -149,7 +176,7 @@ class Pool:
 
     def _start_workers(self) -> None:
         for start, stop in self._bounds[len(self._workers) :]:
-            copies = partial(_InWorker, self._plan, start, stop, self._render_mode)
+            copies = partial(_in_worker, self._plan, start, stop, self._render_mode)
             self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, self._file))
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:

@@ -132,7 +132,10 @@ class _Probe:
             self._note(repeatable=repeatable)
         rival = self._in_worker(0, 1) if twin else partial(self._call_here, 1)
         try:
+            before = first("memory")
             rival("open")
+            rival("reset", _RIVAL_SEED)
+            self._note(copy_bytes=max(first("memory") - before, 0))
             if rival("identity") == first("identity"):
                 self._depends("process", "every copy is the same object")
                 if self._local:

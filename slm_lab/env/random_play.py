@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import psutil
 
 from slm_lab.env.base import ENV_KINDS, Purpose
 from slm_lab.env.settings import SteppedSettings
@@ -85,6 +86,11 @@ class RandomPlay:
             restore([group.single_rows for group in self.env.groups], rows)
             return True
         return False
+
+    def memory(self) -> int:
+        """The bytes that this process and those that it has started take."""
+        own = psutil.Process()
+        return sum(process.memory_info().rss for process in (own, *own.children(recursive=True)))
 
     def identity(self) -> int:
         return id(self.env.first_copy().unwrapped)

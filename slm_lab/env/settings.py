@@ -49,6 +49,11 @@ class SteppedSettings(ReadingSettings):
         raise NotImplementedError
 
     @property
+    def sets_own_copies(self) -> bool:
+        """Whether it is a vector environment whose size may not be the lab's to choose."""
+        return False
+
+    @property
     def was_tried(self) -> bool:
         return self._findings is not None
 

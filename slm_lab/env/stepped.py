@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from slm_lab.env.base import Env, Resumption
-from slm_lab.env.pool import Plan, Pool, worth_workers
+from slm_lab.env.cluster_pool import ClusterPool
+from slm_lab.env.pool import Pace, Plan, Pool, measure_pace
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.space.aeb_space import StepSpace
 from slm_lab.space.volume import DataSpace
@@ -17,6 +18,8 @@ from slm_lab.workers.watchdog import Call, Watchdog
 log = logging.getLogger(__name__)
 
 MAX_COPIES, MAX_ISOLATED_COPIES = 100_000, 256
+_WORKER_TICK_SECONDS, _CLUSTER_TICK_SECONDS, _WORKER_RUN_SECONDS = 250e-6, 2e-3, 3.0
+_WAITING_CPUS = 0.125  # that Ray sets aside for a worker whose copies mostly wait
 
 
 def display_metadata(env: Any) -> dict[str, Any]:
@@ -108,26 +111,33 @@ class SteppedEnv(Env):
         taking_turns = f". Only one can exist{self._because()}, so evaluation and the baseline take turns on it"
         return taking_turns if self.settings.exclusive else ""
 
-    def _count_processes(self, copies: int, suits_workers: Callable[[], bool]) -> int:
-        """How many processes share the copies, where these need none of their own."""
-        stepping = self.settings.stepping
-        in_place = self.settings.is_isolated or self.purpose.render_mode or stepping == "process"
-        if in_place or not self.can_leave_process:
-            return 1
-        if stepping == "workers":
-            return min(copies, max(self.purpose.processes, 2))
-        processes = min(copies, self.purpose.processes)
-        return processes if processes > 1 and self.settings.findings.portable and suits_workers() else 1
-
-    def _make_stepper(self, plan: Plan, processes: int, given: Any) -> Any:
-        """What steps all copies. Its `rows` are theirs."""
+    def _make_stepper(self, plan: Plan, measure: Callable[[], Pace | None], given: Any) -> Any:
+        """What steps all copies. Its `rows` are theirs. `measure` times a spare copy."""
         if self.settings.isolation == "process":
             self.stepping = f"in a process each, as they are not independent{self._because()}"
             return Pool(plan, plan.count, self._render_mode, here=False)
+        purpose, stepping = self.purpose, self.settings.stepping
+        in_place = self.settings.is_isolated or purpose.render_mode or stepping == "process"
+        may_move = not in_place and self.can_leave_process and plan.count > 1
+        has_room = max(purpose.processes, purpose.waiting_processes) > 1 or purpose.hire
+        pace = measure() if may_move and has_room and self.settings.findings.portable else None
+        asked = may_move and stepping == "workers"
+        if purpose.hire and (asked or self._outweighs(pace, plan.count, _CLUSTER_TICK_SECONDS)):
+            self.stepping, self.on_cluster = "on the Ray cluster", True
+            return ClusterPool(plan, purpose.hire, _WAITING_CPUS if pace and pace.mostly_waits else 1)
+        processes = 1
+        if asked or self._outweighs(pace, plan.count, _WORKER_TICK_SECONDS):
+            most = purpose.waiting_processes if pace and pace.mostly_waits else purpose.processes
+            processes = min(plan.count, max(most, 1 + asked))
         self.stepping = ("in this process" if processes == 1 else f"in {processes} processes") + self._about_turns()
         if processes > 1:
             return Pool(plan, processes)
         return plan.stepper(self._allocate(plan), 0, plan.count, self._render_mode, given)
+
+    def _outweighs(self, pace: Pace | None, copies: int, round_trip: float) -> bool:
+        """Whether a tick outweighs a round trip to workers, and the run their start."""
+        frames = copies * (self.settings.step_limit() or 1000) * 10 if self.purpose.evaluation else self.clock.max_frame
+        return pace is not None and pace.seconds * copies > round_trip and pace.seconds * frames > _WORKER_RUN_SECONDS
 
     def _allocate(self, plan: Plan) -> Any:
         return plan.allocate()
@@ -140,11 +150,9 @@ class SteppedEnv(Env):
         if self._borrowed() is not None:  # training's copy was built to draw nothing
             self._render_mode = None
 
-    def _worth_workers(self, reset: Callable[[], object], step: Callable[[], bool], copies: int) -> bool:
-        settings = self.settings
-        frames = copies * (settings.step_limit() or 1000) * 10 if self.purpose.evaluation else self.clock.max_frame
-        with Watchdog(lambda: Call(0, settings.timeout or np.inf, f"{self.locate()}, in a trial step")):
-            return worth_workers(reset, step, copies, frames)
+    def _measure_pace(self, reset: Callable[[], object], step: Callable[[], bool]) -> Pace | None:
+        with Watchdog(lambda: Call(0, self.settings.timeout or np.inf, f"{self.locate()}, in a trial step")):
+            return measure_pace(reset, step)
 
     def _locate(self, copy: int) -> str:
         """Where and when something happened to one copy."""

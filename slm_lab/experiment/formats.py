@@ -2,6 +2,7 @@
 
 from typing import Any
 
+_META_KEYS_OF_1 = {"eval_budget": None, "defaults": "classic", "compile_from": 0}
 # What each kind of environment did in format 1.
 _ENV_KEYS_OF_1: dict[str, dict[str, Any]] = {
     "gymnasium": {"mask_sources": ["info"], "scale_bytes": "all", "isolation": "none"},
@@ -14,7 +15,8 @@ def upgrade_spec(meta: Any, envs: list[dict[str, Any]]) -> None:
     """Fill in, in place, what the blocks of a spec with an earlier `meta.format` leave out."""
     if not isinstance(meta, dict) or meta.get("format") != 1:
         return
-    meta.setdefault("eval_budget", None)
+    for key, value in _META_KEYS_OF_1.items():
+        meta.setdefault(key, value)
     for env in envs:
         for key, value in _ENV_KEYS_OF_1.get(str(env.get("kind", "gymnasium")), {}).items():
             env.setdefault(key, value)

@@ -33,6 +33,7 @@ def for_habitat(spec: Spec) -> Spec:
     """Refuse what cannot work in one, and have the policy score stand in for the return as a search's objective."""
     if not has_habitat(spec):
         return spec
+    spec = spec.replace(meta=spec.meta.replace(defaults="classic"))  # its learners live briefly, and start often
     agent, meta, name = spec.agent[0], spec.meta, spec.agent[0].algorithm.name
     scorable = name == "Random" or getattr(ALGORITHMS.find(name), "shows_policy", False)
     refusals: list[tuple[object, tuple[Key, ...], str]] = [

@@ -58,15 +58,22 @@ class MetaSettings(Settings):
     ray_address: str | None = None
     """The Ray cluster to join. By default `$RAY_ADDRESS`, or else a new one on this machine."""
     threads: Annotated[Count, Field(le=1024)] | None = None
-    """Torch threads. They change results in the last digits. By default, 1 for small nets."""
+    """Torch threads. They change results in the last digits. By default 1 for small nets, and otherwise up to 4,
+    within any limit that `OMP_NUM_THREADS` or a scheduler sets."""
     workers: Annotated[Count, Field(le=1024)] | None = None
     """The most processes that work at once, on sessions or environments. They never change results. By default, as
     many as the cores can run with `threads` each."""
     compile: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"
     """Whether to compile acting and updating. `auto` does where the run is long enough to repay it."""
+    compile_from: Whole | None = None
+    """The frame from which updates run compiled, and acting from twice that. Until then another process builds them.
+    By default it is 0 where `compile` is true, and with `auto` late enough to hide the build."""
     trace: bool | None = None
     """Whether a built-in step that is not compiled repeats a trace of its operations, and so skips its Python code. By
     default it does, unless `compile` is false."""
+    defaults: Literal["tuned", "classic"] = "tuned"
+    """What the keys that the spec leaves out get. `tuned` values [follow the task](defaults.md), and take the place of
+    some of those in this reference. `classic` ones are those in this reference."""
     format: Annotated[Count, Field(le=FORMAT)] = FORMAT
     """The run format whose defaults apply to the keys that this spec leaves out."""
 

@@ -1,6 +1,6 @@
 """How far a session has come, in a form that can be sent and shown."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slm_lab.experiment.session import Session
@@ -26,6 +26,7 @@ class Progress(NamedTuple):
     bodies: list[BodyProgress]  # the first few
     more_bodies: int
     figures: Mapping[str, Any] = {}  # of a population as a whole, in place of its bodies'
+    diagnoses: Sequence[str] = ()
 
 
 def progress_of(session: Session) -> Progress:
@@ -41,4 +42,6 @@ def progress_of(session: Session) -> Progress:
         BodyProgress(body.aeb, body.seat, {title: body.latest(*source) for title, source in FIGURES.items()})
         for body in session.aeb_space.bodies[:MAX_BODIES]
     ]
-    return Progress(envs, bodies, len(session.aeb_space.bodies) - len(bodies))
+    return Progress(
+        envs, bodies, len(session.aeb_space.bodies) - len(bodies), {}, list(session.diagnoses.texts.values())
+    )

@@ -5,10 +5,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
+import torch
+
+from slm_lab.agent.algorithm.off_policy import OffPolicySettings
 from slm_lab.agent.context import task_of
 from slm_lab.compute.hardware import has_cpp_compiler
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.caveats import unrepeatable_text
+from slm_lab.experiment.defaults import tune_agent
 from slm_lab.experiment.evolving import evolver, idle_env_keys
 from slm_lab.experiment.spec import Spec
 from slm_lab.rollout.allowance import EVAL_MAX_T, fixed_limit
@@ -25,6 +29,8 @@ MOST_THREADS = 4
 # Measured with small nets: what running eagerly adds to a tick and to an update, and what a build costs, in seconds.
 EAGER_TICK, EAGER_UPDATE, BUILD = 60e-6, 600e-6, 20.0
 TRACED_SHARE = 0.6  # of that, which is still lost where steps run from a trace
+_HIDDEN_SAVING = 2.5  # times cheaper is a build in the background
+_LOST_IN_A_BUILD = 6.0  # the seconds that running uncompiled loses while one step is built
 
 
 def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
@@ -36,7 +42,10 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         own = groups_of[a]
         tasks = {task_of(group, spec.env[group.e], agent): group.states for group in own}
         with under("agent", a):
-            agents.append(agent.resolved(learner_rows(spec, own), list(tasks.values())))
+            if meta.defaults == "tuned":
+                agent, choices = tune_agent(agent, own, learner_rows(spec, own))
+                spec = spec.with_choices({("agent", a, *path.split(".")): own for path, own in choices.items()})
+            agents.append(agent.resolved(list(tasks.values())))
     spec = spec.replace(agent=agents)
     batched = [(agents[group.a], 1 if agents[group.a].share_weights else len(group.slots)) for group in groups]
     heavy = any(agent.is_heavy(net, bodies) for agent, bodies in batched for net in (agent.net, agent.critic_net))
@@ -50,8 +59,9 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         eval_episodes=meta.eval_episodes,
         eval_budget=(eval_budget := _eval_budget(spec)),
         eval_max_t=meta.eval_max_t or _eval_max_t(spec, eval_budget),
-        threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores()),
-        compile=not evolving and _compiles(spec, groups),
+        threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores(), torch.get_num_threads()),
+        compile=(compiles := not evolving and _compiles(spec, groups)),
+        compile_from=meta.compile_from or (_compile_from(spec, groups) if compiles else 0),
         trace=meta.compile is not False if meta.trace is None else meta.trace,
     )
     return spec.replace(meta=meta)
@@ -72,7 +82,7 @@ def learner_rows(spec: Spec, groups: Sequence[Group]) -> int:
     return max(rows.values()) if agent.share_weights else max(group.copies for group in groups)
 
 
-def announce(spec: Spec) -> None:
+def announce(spec: Spec, groups: Sequence[Group]) -> None:
     """Say which of a resolved spec's keys will not do what they seem to."""
     idle = [
         *spec.idle_keys,
@@ -91,6 +101,14 @@ def announce(spec: Spec) -> None:
             advice = 'To keep it out of spec.json, write "${env:NAME}" and set that environment variable.'
             log.warning(
                 "%s looks like a credential, and is masked in the report. %s", spec.spell(("env", *path)), advice
+            )
+    for a, own in _by_agent(groups).items():
+        algorithm, rows = spec.agent[a].algorithm, learner_rows(spec, own)
+        if isinstance(algorithm, OffPolicySettings) and algorithm.training_iter and rows > algorithm.training_frequency:
+            log.warning(
+                "With training_iter set, %s trains once a tick at most: every %d transitions, and not every %d. Leave "
+                "that key out to keep the updates per frame.",
+                *(spec.agent[a].name, rows, algorithm.training_frequency),
             )
     for env in spec.env:
         if isinstance(env, SteppedSettings) and not env.findings.repeatable:
@@ -133,11 +151,27 @@ def _eval_frequency(spec: Spec, max_frame: int) -> int | None:
 
 def _compiles(spec: Spec, groups: Sequence[Group]) -> bool:
     sharing = max(spec.meta.max_session / 2, 1)  # seeds share one build, and two at least tend to run at once
+    sharing *= _HIDDEN_SAVING if _hides_builds(spec) else 1
     wanted = repays_compiling(spec, groups, sharing) if spec.meta.compile == "auto" else spec.meta.compile
     if wanted and not has_cpp_compiler():
         log.warning("No C++ compiler was found, so nothing is compiled. With g++ a long run is faster.")
         return False
     return bool(wanted)
+
+
+def _hides_builds(spec: Spec) -> bool:
+    """Whether steps are built in the background. Several seeds share one build, and leave no core free for it."""
+    plain = all(agent.share_weights for agent in spec.agent)
+    return spec.meta.compile == "auto" and spec.meta.max_session == 1 and plain and spec.meta.compile_from != 0
+
+
+def _compile_from(spec: Spec, groups: Sequence[Group]) -> int:
+    """About the frame at which an update's build is done. Were it sooner, the run would wait."""
+    lost = sum(_seconds_lost(spec, a, own) for a, own in _by_agent(groups).items() if spec.agent[a].net)
+    if not (lost and _hides_builds(spec)):
+        return 0
+    frames = sum(env.frame_budget for env in spec.env)
+    return int(float(f"{frames * _LOST_IN_A_BUILD / lost:.2g}"))
 
 
 def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -> bool:

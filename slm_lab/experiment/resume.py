@@ -11,6 +11,7 @@ from typing import Any
 
 from slm_lab.agent.net.base import TRAINING_KEYS
 from slm_lab.env.settings import ReadingSettings
+from slm_lab.experiment.defaults import inherit_choices
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec
 from slm_lab.spec.credentials import find_credentials, masked
@@ -39,7 +40,7 @@ _FREE_SEARCH_KEYS = (
     *("max_trial", "leaders", "leader_sessions", "pruner"),
     *("workers", "executor", "ray_address", "checkpoint_frequency", "tensorboard"),
 )
-_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile", "trace", "format")
+_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile", "compile_from", "trace", "format")
 _INHERITED_ENV_KEYS = ("mask_sources", "scale_bytes")
 
 
@@ -54,7 +55,7 @@ def inherit(spec: Spec, earlier: Spec) -> Spec:
         unset.append("eval_generations")
     if not spec.meta.model_fields_set & {"eval_budget", "eval_episodes"}:
         unset.append("eval_budget")
-    spec = inherit_env_keys(spec, earlier)
+    spec = inherit_choices(inherit_env_keys(spec, earlier), earlier)
     meta = spec.meta.replace(**{key: getattr(earlier.meta, key) for key in unset})
     return spec.replace(meta=meta.replace(eval_episodes=meta.eval_episodes) if "eval_frequency" in unset else meta)
 

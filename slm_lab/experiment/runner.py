@@ -133,6 +133,8 @@ class Runner:
                         if (yield update):
                             training.request_stop()
                     last.score, last.spec = _objective(session), session.spec.to_json()
+                    for text in () if job.in_search else session.diagnoses.texts.values():
+                        log.warning("%s", text)
                     last.baseline = None if job.index or session.habitat else _measure_baseline(session)
                     if session.dev and not has_display():
                         _record_gif(session, folder, folder.parents[1] / "dev.gif")

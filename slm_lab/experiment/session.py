@@ -2,8 +2,10 @@
 
 import math
 import secrets
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,8 +24,11 @@ from slm_lab.env.recorded.env import DatasetEnv, Standstill
 from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
 from slm_lab.experiment.caveats import Caveats
+from slm_lab.experiment.defaults import tune_envs
+from slm_lab.experiment.diagnosis import Diagnoses
 from slm_lab.experiment.evolving import check_evolution, evolver, generations
 from slm_lab.experiment.habitats import for_habitat
+from slm_lab.experiment.meta import MetaSettings
 from slm_lab.experiment.resolve import announce, resolve
 from slm_lab.experiment.spec import Spec, require_spec
 from slm_lab.experiment.stopwatch import Stopwatch
@@ -39,6 +44,7 @@ from slm_lab.space.seating import matches
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError, SpecError, show, suggest, under
 from slm_lab.storage.state import restore
+from slm_lab.workers.executor import Executor, ray_cluster
 from slm_lab.workers.process import usable_cores
 from slm_lab.workers.warned import show_warnings_once
 
@@ -47,6 +53,7 @@ if TYPE_CHECKING:
 
 # The saved agents that agents start from, by their index; and the size of any dataset.
 Starts = dict[str, dict[str, Any]]
+_MOST_WAITING_PROCESSES = 64
 _FOR_DEV = {"compile": False, "trace": False, "max_session": 1, "executor": "local"}
 
 
@@ -74,7 +81,7 @@ class Session:
         self.out, self.index, self.dev = out, index, dev
         self.envs: list[Env] = []
         self.has_run = self.ran_elsewhere = False
-        self.caveats = Caveats()
+        self.caveats, self.diagnoses = Caveats(), Diagnoses(self)
         self._resources = ExitStack()
         self._resources.callback(release_graphs)
         with spec.explaining(), ExitStack() as on_failure:
@@ -85,13 +92,16 @@ class Session:
             self.evolving = evolver(spec) is not None
             self.seed = session_seed(spec, index)
             self._processes = processes or spec.meta.workers or usable_cores()
+            self._waiting_processes = spec.meta.workers or _MOST_WAITING_PROCESSES
             with seeded_globals(derive_seed(self.seed, "build")):
-                spec = with_settled_envs(spec, _saved_agents(spec, starts))
-                self._build_envs(spec)
+                saved_agents = _saved_agents(spec, starts)
+                spec = tune_envs(with_settled_envs(spec, saved_agents), saved_agents)
+                self._build_envs(spec, is_alone=processes is None and spec.meta.max_session == 1)
             self.habitat = next((env for env in self.envs if isinstance(env, Habitat)), None)
             self.spec = resolve(spec, self.aeb_space.groups)
             self.meta = cast(Any, self.spec.meta)  # no value in it is left open now
-            self.compiler = Compiler(self.meta.compile, self.meta.trace)
+            self.compiler = Compiler(self.meta.compile, self.meta.trace, self.meta.compile_from, lambda: self.frame)
+            self._resources.callback(self.compiler.close)
             self.watch = Stopwatch(self.compiler)
             self.starts = read_starts(self.spec) if starts is None else dict(starts)
             with self.computing():
@@ -107,7 +117,7 @@ class Session:
             self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
             on_failure.pop_all()
         if processes is None:  # and not again for each session that a trial hands out
-            announce(self.spec)
+            announce(self.spec, self.aeb_space.groups)
 
     def run(self) -> dict[str, Any]:
         """Train, and return the run's summary."""
@@ -142,6 +152,11 @@ class Session:
         self._resources.close()
 
     @property
+    def frame(self) -> int:
+        """Of all its environments together."""
+        return sum(clock.frame for clock in self.clocks)
+
+    @property
     def device(self) -> str:
         """The name of the GPU that any of its agents trains on, or "CPU"."""
         placed = (own.twins for own in self.algorithms if isinstance(own, Learner) and own.twins)
@@ -172,7 +187,7 @@ class Session:
         return {
             "session": self.index,
             "seed": self.seed,
-            "frames": sum(clock.frame for clock in self.clocks),
+            "frames": self.frame,
             "updates": sum(algorithm.updates for algorithm in self.algorithms),
             "train_seconds": round(self.watch.training, 4),
             "compile_seconds": round(self.compiler.seconds, 2),
@@ -182,6 +197,7 @@ class Session:
             "weights_sha256": weights_sha256([algorithm.weights() for algorithm in self.algorithms]),
             **figures,
             "caveats": dict(self.caveats.texts),
+            "diagnoses": self.diagnoses.texts,
             "bodies": bodies,
         }
 
@@ -203,17 +219,22 @@ class Session:
         return Allowance(allowance.max_t) if last and meta.final_eval_episodes else allowance
 
     def evaluation_purpose(self, e: int) -> Purpose:
-        return Purpose(1, derive_seed(self.seed, "build", "eval", e), True, self._processes, trainer=self.envs[e])
+        purpose = Purpose(1, derive_seed(self.seed, "build", "eval", e), True, self._processes, trainer=self.envs[e])
+        return replace(purpose, waiting_processes=self._waiting_processes)
 
     def computing(self) -> AbstractContextManager[None]:
         return torch_settings(self.meta.threads, self.meta.deterministic)
 
-    def _build_envs(self, spec: Spec) -> None:
+    def _build_envs(self, spec: Spec, is_alone: bool) -> None:
+        """A session that `is_alone` has the spec's Ray cluster to step its copies on."""
+        on_ray = is_alone and spec.meta.executor == "ray" and not self.evolving
+        hire = partial(_hire_on_ray, spec.meta) if on_ray else None
         for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
             seed, shown = derive_seed(self.seed, "build", e), "human" if self.dev and has_display() else None
             centralized = frozenset(a for a in seating.counts if spec.agent[a].centralized)
             copies, shown = (1, None) if self.evolving else (settings.num_envs, shown)
             purpose = Purpose(copies, seed, False, self._processes, shown, self.dev, centralized)
+            purpose = replace(purpose, waiting_processes=self._waiting_processes, hire=hire)
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, seating, purpose)
             self.envs.append(self._resources.enter_context(closing(env)))
@@ -235,7 +256,7 @@ class Session:
             if not any(env.open_seats for env in homes):
                 _check_patterns(agent.seats or (), [seat for group in groups for seat in group.seats])
             if start and agent.net:
-                envs = _scaled_as_saved(envs, start["weights"], agent.frozen)
+                envs = _scaled_as_saved(envs, start, agent.frozen)
             timed, clocks = agent.timed(sum(env.clock.max_frame for env in homes)), [env.clock for env in homes]
             # Once the memory is filled, only the count is needed: a resumed run does not open the dataset.
             with under("memory", "dataset"):
@@ -265,6 +286,10 @@ class Session:
         if agent.offline and not names:
             raise SpecError(f"{agent.algorithm.name} learns from recordings, so it needs this key")
         return find_recordings(names) if names and not agent.frozen else []
+
+
+def _hire_on_ray(meta: MetaSettings, factory: Callable[[], Any], most: int, cpus: float) -> Executor:
+    return ray_cluster(factory, min(most, meta.workers or most), cpus, meta.ray_address)
 
 
 def with_seed(spec: Spec) -> Spec:
@@ -313,14 +338,14 @@ def _check_patterns(patterns: Any, seats: list[str]) -> None:
             raise SpecError(f"{show(pattern)} matches no seat. {suggest(pattern, seats)}", "seats", index)
 
 
-def _scaled_as_saved(envs: dict[int, Any], start: Columns, frozen: bool) -> dict[int, Any]:
+def _scaled_as_saved(envs: dict[int, Any], start: dict[str, Any], frozen: bool) -> dict[int, Any]:
     """Saved weights expect states scaled as they were then. A frozen agent gets that, whatever the others get."""
-    normalized = any(name.endswith("reader.mean") for name in start)
-    if any(env.normalize_obs for env in envs.values()) == normalized:
+    saved = [packed["normalize_obs"] for packed in start["groups"]]
+    if {env.normalize_obs for env in envs.values()} <= set(saved):
         return envs
-    if not frozen:
-        raise SpecError(f"that run had normalize_obs {show(normalized)}. Set the same here.", "init_from")
-    return {e: env.replace(normalize_obs=normalized) for e, env in envs.items()}
+    if not frozen and not (saved[0] and all(env.normalize_obs for env in envs.values())):
+        raise SpecError(f"that run had normalize_obs {show(saved[0])}. Set the same here.", "init_from")
+    return {e: env.replace(normalize_obs=saved[0]) for e, env in envs.items()}
 
 
 def get_session_data(session: Session, table: str = "eval") -> "dict[AEB, pd.DataFrame]":

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
+from slm_lab.agent.recipes import Choice
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.dataset.settings import ExtractSettings
@@ -60,6 +61,7 @@ class Spec(Settings):
     _idle: list[tuple[Key, ...]] = PrivateAttr([])
     _written: dict[str, Any] = PrivateAttr({})
     _params: dict[str, Any] = PrivateAttr({})
+    _choices: dict[tuple[Key, ...], Choice] = PrivateAttr({})
 
     @property
     def name(self) -> str:
@@ -84,6 +86,16 @@ class Spec(Settings):
     def idle_keys(self) -> list[tuple[Key, ...]]:
         """The paths of keys that were accepted from SLM Lab's vocabulary, but have no effect."""
         return self._idle
+
+    @property
+    def choices(self) -> dict[tuple[Key, ...], Choice]:
+        """The values that were chosen for its task, and why, by the paths of their keys."""
+        return self._choices
+
+    def with_choices(self, choices: Mapping[tuple[Key, ...], Choice]) -> Self:
+        spec = self.replace()
+        spec._choices = self._choices | dict(choices)
+        return spec
 
     @property
     def asks_for_gpu(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from slm_lab.compute.threads import sharing_cores
 from slm_lab.experiment.formats import upgrade_checkpoint
 from slm_lab.experiment.journal import Journal
 from slm_lab.experiment.session import Session
@@ -82,6 +83,7 @@ class Training:
         with ExitStack() as stack:
             for context in (closing(self.checkpoints), closing(self.journal), session.computing()):
                 stack.enter_context(context)
+            stack.enter_context(sharing_cores(session.meta.threads))
             stack.enter_context(seeded_globals(derive_seed(session.seed, "run")))
             stack.enter_context(deferred_interrupts(self.request_stop))
             stack.callback(session.watch.stop)
@@ -128,7 +130,7 @@ class Training:
         restore(self, state["training"])
         self._saved_tick = session.loop.ticks
         write_archive(self.folder / "checkpoint" / "last.safetensors", self._policy())  # it may not have been written
-        log.info("Session %d resumes at frame %s.", session.index, f"{self._frame():,}")
+        log.info("Session %d resumes at frame %s.", session.index, f"{session.frame:,}")
         self.caveats.note_device(session.device)
         for settings, agent in zip(session.spec.agent, state["session"]["agents"], strict=True):
             self.caveats.note_unsaved(settings.algorithm.name.rpartition(":")[2], agent)
@@ -175,7 +177,7 @@ class Training:
         self.journal.write_habitat(closing=True)
         self.journal.warn_of_unseen_keys()
         if habitat and habitat.extinct:
-            log.warning("The population of session %d died out at frame %s.", session.index, f"{self._frame():,}")
+            log.warning("The population of session %d died out at frame %s.", session.index, f"{session.frame:,}")
         for settings, algorithm in zip(session.spec.agent, session.algorithms, strict=True):
             if settings.net and not (algorithm.updates or settings.frozen):
                 log.warning("%s never trained: the run ended before it had a first batch.", settings.name)
@@ -243,6 +245,7 @@ class Training:
                 self.journal.write_eval(e, frame, results[e])
             self._note_evaluation(frames)
             self._keep_if_best()
+            session.diagnoses.update(last)
 
     def _play(self, e: int, frame: int, last: bool) -> Columns:
         session, evaluator = self.session, self.session.evaluators[e]
@@ -275,19 +278,17 @@ class Training:
     def _restart(self, env: Any) -> None:
         self.session.loop.restart(env, derive_seed(self.session.seed, "restart", env.e, env.clock.frame))
 
-    def _frame(self) -> int:
-        return sum(clock.frame for clock in self.session.clocks)
-
     def _policy(self) -> dict[str, Any]:
         """Weights that are not finite are refused, so that the last good ones stay saved."""
-        agents = [pack_agent(algorithm) for algorithm in self.session.algorithms]
+        session = self.session
+        agents = [pack_agent(algorithm) for algorithm in session.algorithms]
         for agent, allowed in zip(agents, self._not_finite_at_start, strict=True):
             if broken := sorted(_not_finite(agent["weights"]) - allowed):
                 raise RunError(
-                    f"at frame {self._frame():,}, the weights {broken[0]} of {agent['settings']['name']} are not "
+                    f"at frame {session.frame:,}, the weights {broken[0]} of {agent['settings']['name']} are not "
                     "finite. Try a lower learning rate, or clip_grad_val."
                 )
-        return capture({"frame": self._frame(), "agents": agents})
+        return capture({"frame": session.frame, "agents": agents})
 
     def _save(self) -> None:
         session = self.session
@@ -295,7 +296,7 @@ class Training:
             self.journal.write_habitat()
             state = capture({"envs": session.envs, "session": session, "training": self})
             last = {"last.safetensors": archive_bytes(self._policy())}
-            self.checkpoints.save(state, self._frame(), self.journal.paths, last)
+            self.checkpoints.save(state, session.frame, self.journal.paths, last)
             self._saved_at, self._saved_tick = time.monotonic(), session.loop.ticks
 
     def _look(self) -> Call | None:

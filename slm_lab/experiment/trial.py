@@ -11,7 +11,7 @@ from slm_lab.experiment.dispatch import Dispatcher, Watcher, make_executor
 from slm_lab.experiment.footprint import Footprint
 from slm_lab.experiment.record import Record, cause_of, is_complete
 from slm_lab.experiment.resume import check_changes, check_checkpoint, inherit, with_critics
-from slm_lab.experiment.runner import Job, saved_starts
+from slm_lab.experiment.runner import Job, Runner, saved_starts
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.spec import Spec, load_run_spec
 from slm_lab.spec.errors import MachineError, RunError, SpecError
@@ -79,7 +79,9 @@ class Trial:
         with closing(self.session), ExitStack() as stack:
             with spec.explaining():
                 footprint = Footprint.of(self.session)
-                executor = stack.enter_context(closing(make_executor(spec, spec.meta.max_session, footprint)))
+                stays = any(env.on_cluster for env in self.session.envs)  # the cluster is busy with its copies
+                executor = InProcess(Runner) if stays else make_executor(spec, spec.meta.max_session, footprint)
+                stack.callback(executor.close)
             folder, earlier = RunFolder.claim(self._resumed, self.out, spec.name, self._check_checkpoints)
             if self._has_nothing_to_do(folder, earlier):
                 folder.release()

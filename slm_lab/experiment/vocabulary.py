@@ -28,7 +28,7 @@ _FITTING_PDTYPES = (
     *("default", "Categorical", "Argmax", "GumbelSoftmax", "MultiCategorical", "Bernoulli"),
     *("Normal", "MultivariateNormal"),
 )
-_NULL_FOR_DEFAULT = ("loss_spec", "lr_scheduler_spec", "optim_spec", "polyak_coef", "update_type", "update_frequency")
+_NULL_FOR_DEFAULT = ("loss_spec", "optim_spec", "polyak_coef", "update_type", "update_frequency")
 
 
 def _copied(value: Any) -> Any:
@@ -79,6 +79,9 @@ class Translation:
             self._envs = homes.get(a, [])
             with under("agent", a):
                 self._agent(agent, ("agent", a))
+        # Every spec of SLM Lab's has some key that is dropped, if only `action_pdtype` or `distributed`.
+        if any(path != ("spec_params",) for path in self.idle) and isinstance(self.blocks.setdefault("meta", {}), dict):
+            self.blocks["meta"].setdefault("defaults", "classic")
 
     def entries(self, key: str) -> list[tuple[int, dict[str, Any]]]:
         given = self.blocks.get(key)
@@ -128,6 +131,8 @@ class Translation:
                 self._drop(agent[key], (*path, key), "normalize")  # images are always scaled
         if isinstance(agent.get("net"), dict):
             _drop_nulls(agent["net"], *_NULL_FOR_DEFAULT)
+            if agent["net"].get("lr_scheduler_spec") == {}:
+                agent["net"]["lr_scheduler_spec"] = None
             self._split_roles(agent, kind.has_critic, (*path, "net"))
             self._window(agent["net"], memory.get("name", kind.defaults["memory"]["name"]))
 

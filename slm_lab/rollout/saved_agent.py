@@ -48,6 +48,7 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
             "masked": "mask" in group.rows.percept,
             "frames": group.states.frames,
             "normalize_obs": context.envs[group.e].normalize_obs,
+            "normalize_reward": context.envs[group.e].normalize_reward,
             "global_state": group.global_states and pack_space(group.global_states.space),
             "actions": pack_space(group.actions.space),
         }

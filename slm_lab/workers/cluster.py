@@ -32,7 +32,7 @@ class Cluster(Executor):
     loses_workers = True
 
     def __init__(
-        self, factory: Callable[[], Any], most: int, threads: int, address: str | None = None, gpus: int | None = None
+        self, factory: Callable[[], Any], most: int, threads: float, address: str | None = None, gpus: int | None = None
     ) -> None:
         self._actors: dict[int, Any] = {}
         self._starting: dict[Any, int] = {}  # the slot of each answer that is awaited from a new actor
@@ -40,7 +40,7 @@ class Cluster(Executor):
         self._failed_starts = Counter[int]()
         self._heard_at = time.monotonic()
         with ExitStack() as stack:
-            stack.enter_context(connected(address, max(usable_cores(), threads), gpus or 0))
+            stack.enter_context(connected(address, max(usable_cores(), int(threads)), gpus or 0))
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             with_gpus = [node for node in nodes if node.get("GPU") and gpus is not None]
             room = sum(int(node.get("CPU", 0) // threads) for node in with_gpus or nodes)
@@ -113,7 +113,7 @@ class Cluster(Executor):
             ray.kill(actor)
 
 
-def _gpu_share(nodes: list[dict[str, float]], actors: int, threads: int) -> float:
+def _gpu_share(nodes: list[dict[str, float]], actors: int, threads: float) -> float:
     """The largest part of a GPU with which all the actors find a place on these nodes."""
     for sharing in range(1, actors + 1):
         if sum(min(node.get("CPU", 0) // threads, node["GPU"] * sharing) for node in nodes) >= actors:

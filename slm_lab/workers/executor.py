@@ -89,7 +89,7 @@ class Processes(Executor):
 
 
 def ray_cluster(
-    factory: Callable[[], Any], most: int, threads: int, address: str | None, gpus: int | None = None
+    factory: Callable[[], Any], most: int, threads: float, address: str | None, gpus: int | None = None
 ) -> Executor:
     try:
         from slm_lab.workers.cluster import Cluster

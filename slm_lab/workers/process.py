@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import faulthandler
 import gc
+import math
 import os
 import pickle
 import secrets
@@ -22,6 +23,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from multiprocessing import reduction
 from multiprocessing.connection import Client, Listener
+from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
@@ -30,6 +32,7 @@ import psutil
 from slm_lab.spec.errors import MachineError, RunError, SpecError
 from slm_lab.workers.warned import collect_warnings, show_warning
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from slm_lab.workers.process import serve; serve()"
 # A process that one of these has ended was stopped from outside: for want of memory, or by a person or a scheduler.
 _OUTSIDE_SIGNALS = {getattr(signal, name, None) for name in ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGBUS")}
@@ -48,7 +51,14 @@ class WorkerKilledError(WorkerLostError, MachineError):
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or fewer if a container's quota or Slurm says so."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with contextlib.suppress(OSError, ValueError):  # there is no such file, or its quota is "max"
+        quota, period = _CPU_QUOTA.read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return max(min(limits), 1)
 
 
 @contextlib.contextmanager

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -109,3 +111,15 @@ def test_the_compiled_tanh_is_close_everywhere_and_keeps_nan():
     assert (build._tanh(x) - x.double().tanh()).abs().max() < 4e-7
     assert build._tanh(x).abs().max() <= 1
     assert build._tanh(torch.tensor(torch.nan)).isnan()
+
+
+def test_a_step_is_built_in_the_background_and_changes_over_at_its_frame(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLM_LAB_CACHE", str(tmp_path))
+    forbid_builds(monkeypatch)  # in this process
+    owner, frame = Accumulator(), [0]
+    with closing(Compiler(enabled=True, now=lambda: frame[0])) as compiler:
+        step = Step("add", owner, owner.add, EXAMPLE, compiler, compiled_from=5)
+        wait_for(lambda: list(cache_folder().glob("*.sha256")))
+        for frame[0] in range(1, 7):
+            assert step(EXAMPLE)["total"].tolist() == [0, 2 * frame[0], 4 * frame[0]]
+            assert step.is_traced == (frame[0] >= 5)

@@ -467,3 +467,9 @@ class NoParameter(NameTheSide):
 
     def step(self, action):
         return super().step(action[0])
+
+
+class Bulky(Counter):
+    def __init__(self):
+        super().__init__()
+        self.table = np.ones(200 * 2**20, np.uint8)

@@ -172,3 +172,10 @@ def test_wrappers_get_the_tuples_and_arrays_that_json_lacks():
     ]
     group = play(blocks(env="Pendulum-v1", frames=2, wrappers=wrappers)).aeb_space.groups[0]
     assert (group.states.shape, group.actions.low.tolist()) == ((3, 1), [0])
+
+
+@pytest.mark.parametrize(("workers", "stepping"), [(None, "in 16 processes"), (3, "in 3 processes")])
+def test_copies_that_wait_get_a_process_each_whatever_the_cores(workers, stepping):
+    session = session_of(blocks(env="Waiting", frames=10**5, num_envs=16, meta={"workers": workers}))
+    assert session.envs[0].stepping == stepping
+    session.close()

@@ -160,3 +160,16 @@ def test_actors_that_use_a_gpu_spread_over_those_of_the_cluster(monkeypatch):
             cluster.submit(slot, "gpus")
         wait_for(lambda: seen.extend(cluster.answers(1)) or len(seen) == 2)
     assert sorted(gpus for _, gpus in seen) == ["0", "1"]
+
+
+def test_a_lone_session_steps_its_copies_on_two_nodes_with_the_local_result(tmp_path):
+    def trained(name, **meta):
+        spec = blocks("PPO", "Waiting", 2000, meta=meta | {"eval_episodes": 1}, num_envs=4, info_keys=["pid"])
+        return hashes(slm_lab.Trial(slm_lab.Spec.parse(spec), tmp_path / name).run())
+
+    with closing(LocalNode(1)) as head, closing(LocalNode(1, head.address)), without_report():
+        remote = trained("ray", executor="ray", ray_address=head.address, workers=4)
+        assert remote == trained("local", workers=4)
+    assert rows(tmp_path / "ray") == rows(tmp_path / "local")
+    processes = set(slm_lab.load_run(tmp_path / "ray", "episodes")[0, 0, 0].pid)
+    assert len(processes) == 4 and os.getpid() not in processes

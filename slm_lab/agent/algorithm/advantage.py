@@ -89,6 +89,8 @@ class AdvantageLearner(OnPolicy):
         else:
             advantage = generalized_advantage(*sequence, 1.0 if lam is None else lam)
         target = advantage + value
+        if variance := target.var():
+            self.record(explained_variance=1 - advantage.var() / variance)
         if self.settings.normalize_v_targets:
             moments.add(target)
             moments.catch_up()

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
@@ -25,10 +25,6 @@ _CONTAINERS = (dict, list, set, deque)
 class AlgorithmSettings(ScheduledSettings):
     name: str
     """A built-in algorithm, or `package.module:Class`."""
-
-    def for_rows(self, rows: int) -> Self:
-        """A copy with the defaults that depend on how many rows act."""
-        return self
 
     def idle_keys(self) -> Iterable[str]:
         """Keys that were set, but that other settings leave with no effect."""

@@ -34,6 +34,7 @@ from slm_lab.spec.settings import Fraction, Real
 
 Column = TypeVar("Column", Tensor, np.ndarray)
 _RED = 2.0  # the colour of a random start's noise, which strays furthest
+_EARLY_TRANSITIONS = 256  # over which statistics follow every tick, so that even the first rollout is in their units
 _INFERENCE_BYTES = 2**21  # of states in one pass: more would fall out of the processor's cache
 
 
@@ -98,6 +99,7 @@ class Learner(Algorithm):
         self.progress = Progress()
         readers = {"state": self.reader, "global_state": self.reader.of_global}
         self._observed = {name: reader.moments for name, reader in readers.items() if reader and reader.moments}
+        self._scales_early = bool(self._observed) and context.format > 1
         self.statistics = dict(self._observed)  # those that the nets are fitted to, and so are saved with them
         self.saved = ("memory", "rng", "progress", "rewards", "statistics", *self.saved)
         self.born = 0  # the frame at which its life began
@@ -189,6 +191,10 @@ class Learner(Algorithm):
     def _run_each(self, update: Callable[[Batch], Batch], batches: Iterator[Columns]) -> Iterator[Columns]:
         return (self.run_update(update, columns) for columns in batches)
 
+    def record(self, **statistics: float) -> None:
+        """Log numbers that no update returns."""
+        self._log({name: np.asarray(value) for name, value in statistics.items()}, steps=0)
+
     def _log(self, results: Columns, steps: int) -> Columns:
         progress = self.progress
         for name, result in results.items():
@@ -209,7 +215,8 @@ class Learner(Algorithm):
         key = update, len(columns), len(columns.get("state", ()))
         if key not in self._update_steps:
             name = f"{type(self).__name__}.{update.__name__}"
-            self._update_steps[key] = Step(name, self, self.prepared(update), columns, self.context.compiler)
+            compiler = self.context.compiler
+            self._update_steps[key] = Step(name, self, self.prepared(update), columns, compiler, compiler.from_frame)
         return self._update_steps[key](columns)
 
     def infer(self, function: Callable[[Batch], Tensor], columns: Columns) -> np.ndarray:
@@ -277,6 +284,8 @@ class Learner(Algorithm):
         for group in body_a.groups:
             if group.transitions is not None:
                 self.take(group.e, group.transitions)
+        if self._scales_early and self.progress.transitions <= _EARLY_TRANSITIONS and not self.progress.trained_at:
+            self.reader.refresh()
         if not self.advance(frame):
             return None
         self.train_now()

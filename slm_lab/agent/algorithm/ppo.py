@@ -9,7 +9,7 @@ from torch import Tensor
 from slm_lab.agent.algorithm.advantage import AdvantageLearner, AdvantageSettings
 from slm_lab.agent.schedules import Schedule
 from slm_lab.compute.step import Batch
-from slm_lab.spec.settings import Count, Fraction, with_defaults
+from slm_lab.spec.settings import Count, Fraction, Positive, with_defaults
 
 
 class PPOSettings(AdvantageSettings):
@@ -27,6 +27,8 @@ class PPOSettings(AdvantageSettings):
     """Standardise the advantages of each minibatch."""
     clip_vloss: bool = False
     """Give the critic no credit for moving further than `clip_eps` from its old value."""
+    target_kl: Positive | None = None
+    """Leave a rollout's remaining minibatches once `approx_kl` passes 1.5 times this."""
 
     @property
     def horizon(self) -> int:
@@ -57,10 +59,16 @@ class PPO(AdvantageLearner):
 
     def learn(self) -> None:
         settings, rollout = self.settings, self.sample()
-        columns = self.training_columns(rollout, log_prob=rollout["log_prob"], **self.estimate(rollout, settings.lam))
-        columns = self.kept_on_device(columns)
+        estimates = self.estimate(rollout, settings.lam)
+        columns = self.kept_on_device(self.training_columns(rollout, log_prob=rollout["log_prob"], **estimates))
         epochs = (self.minibatches(columns, settings.minibatch_size) for _ in range(settings.training_epoch))
-        self.optimize_each(minibatch for epoch in epochs for minibatch in epoch)
+        minibatches = (minibatch for epoch in epochs for minibatch in epoch)
+        if settings.target_kl is None:
+            self.optimize_each(minibatches)
+            return
+        for minibatch in minibatches:
+            if self.optimize(minibatch)["approx_kl"] > 1.5 * settings.target_kl:
+                break
 
     def update(self, batch: Batch) -> Batch:
         clip_eps, advantage = self.hyper.clip_eps, batch["advantage"]
@@ -76,7 +84,11 @@ class PPO(AdvantageLearner):
             value_loss = torch.maximum(value_loss, self.value_loss(clipped, batch["value_target"]))
         policy_loss = -clipped_surrogate(ratio, advantage, clip_eps).mean()
         losses = self.combine(policy_loss, value_loss.mean(), policy.entropy().mean())
-        return losses | self.step_optimizers(losses["loss"]) | {"approx_kl": (ratio - 1 - log_ratio).mean()}
+        moved = {
+            "approx_kl": (ratio - 1 - log_ratio).mean(),
+            "clip_fraction": ((ratio - 1).abs() > clip_eps).float().mean(),
+        }
+        return losses | self.step_optimizers(losses["loss"]) | moved
 
 
 class MAPPOSettings(PPOSettings):

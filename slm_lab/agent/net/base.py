@@ -58,7 +58,7 @@ class NetSettings(ScheduledSettings):
     update_type: Literal["replace", "polyak"] = "replace"
     """How a target net follows the online net."""
     update_frequency: Count = 500
-    """Frames between updates of a target net. With `polyak`, 1 by default."""
+    """Transitions between updates of a target net. With `polyak`, 1 by default."""
     polyak_coef: Fraction = 0.005
     """The online net's weight in a polyak update."""
     gpu: Annotated[bool | Literal["auto"], either('true, false or "auto"')] = "auto"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import Literal
 
 from slm_lab.analysis.page import BLANK, Block, Listing, Note, Table, clipped, first_of, number
 from slm_lab.analysis.run import Entry, Run
@@ -10,15 +11,15 @@ MAX_SESSIONS = 100
 MAX_SPEC_LENGTH = 50_000
 
 
-def caveats(run: Run) -> Iterator[Block]:
+def remarks(run: Run, key: Literal["caveats", "diagnoses"]) -> Iterator[Block]:
     """The first of each kind, with the sessions that have one of that kind."""
     by_kind: dict[str, list[Entry]] = {}
     for entry in run.headline:
-        for kind in entry.get("caveats", {}):
+        for kind in entry.get(key, {}):
             by_kind.setdefault(kind, []).append(entry)
     for kind, entries in by_kind.items():
         names = clipped(", ".join(f"t{entry['trial']}/s{entry['session']}" for entry in entries), 200)
-        yield Note(f"{entries[0]['caveats'][kind]} ({names})", warning=True)
+        yield Note(f"{entries[0][key][kind]} ({names})", warning=True)
 
 
 def sessions(run: Run) -> Iterator[Block]:

@@ -1,9 +1,8 @@
 """A Gymnasium environment in the AEB space: each body has its own copies."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import gymnasium
@@ -18,11 +17,13 @@ from slm_lab.env.gymnasium.masks import MaskInInfo, VectorMaskInInfo
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.gymnasium.vector import CartPoleVector, DealtVector, ReplayedVector, Vector, row_info
 from slm_lab.env.info import InfoReader, has_choices, naming_reset_arguments, shows_mask
+from slm_lab.env.pool import Pace
 from slm_lab.env.stepped import SteppedEnv, display_metadata
-from slm_lab.space.actions import ActionCodec
+from slm_lab.space.actions import ActionCodec, draw_into
 from slm_lab.space.group import Group
 from slm_lab.space.observations import MASK, StateCodec
 from slm_lab.space.seating import Seating
+from slm_lab.space.seeds import seeded_globals, stream
 from slm_lab.spec.errors import RunError, SpecError, under
 
 # Its whole state is known, and from this many copies on it is the faster way.
@@ -147,7 +148,7 @@ class GymnasiumEnv(SteppedEnv):
         else:
             self._draw_up(sample, count, None)
         self._choose_render_mode(sample.metadata)
-        return self._make_stepper(self._plan, self._count_processes(count, partial(self._suits_workers, count)), given)
+        return self._make_stepper(self._plan, self._time_spare_copy, given)
 
     def _sample_of(self, env: Any, first: Any) -> Sample:
         """From the spaces, and from what the first `reset` returned."""
@@ -182,10 +183,16 @@ class GymnasiumEnv(SteppedEnv):
             except RunError as error:
                 raise SpecError(f"after a reset, {error}") from None
 
-    def _suits_workers(self, count: int) -> bool:
-        if self._plan.info.masked:
-            return False  # only legal actions may be tried, and such games are quick
-        with closing(self._factory()) as spare:
-            spare.action_space.seed(0)
-            actions = iter([spare.action_space.sample() for _ in range(20)])
-            return self._worth_workers(lambda: spare.reset(seed=0), lambda: any(spare.step(next(actions))[2:-1]), count)
+    def _time_spare_copy(self) -> Pace | None:
+        plan, rng = replace(self._plan, count=1, one_episode=True), stream(0)
+        rows = plan.allocate()
+
+        def step() -> bool:
+            if plan.info.masked:  # any other keeps its first action, as drawing one takes as long as a quick step
+                draw_into(rows.action, plan.actions, rows.percept["mask"], rng)
+            spare.step()
+            return bool(rows.terminated[0] or rows.truncated[0])
+
+        with seeded_globals(0), closing(plan.stepper(rows, 0, 1)) as spare, suppress(Exception):
+            return self._measure_pace(lambda: spare.reset(0), step)
+        return None  # training will meet the fault, and say where

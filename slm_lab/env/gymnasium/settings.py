@@ -1,5 +1,6 @@
 """The spec keys of a Gymnasium environment."""
 
+import inspect
 import math
 from typing import Any, Literal
 
@@ -86,6 +87,12 @@ class GymnasiumSettings(SteppedSettings):
         entry = getattr(source, "entry_point", None) or getattr(source, "vector_entry_point", source)
         modules = [wrapper.name if set(wrapper.name) & set(":.") else "gymnasium" for wrapper in self.wrappers]
         return all(package_of(code) in STOCK_PACKAGES for code in (entry, *modules))
+
+    @property
+    def sets_own_copies(self) -> bool:
+        source, sample = find_env(self.name), self.findings.sample
+        is_vector_function = bool(sample and sample.is_vector and callable(source))
+        return is_vector_function and "num_envs" not in inspect.signature(source).parameters  # type: ignore[arg-type]
 
     def is_standard_atari(self) -> bool:
         return self.preprocess == "standard" and atari.is_atari(find_env(self.name))

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from slm_lab.env.base import Purpose, Resumption
 from slm_lab.env.pettingzoo.settings import Factory, PettingZooSettings
-from slm_lab.env.pool import Plan
+from slm_lab.env.pool import Pace, Plan
 from slm_lab.env.stepped import SteppedEnv, display_metadata
 from slm_lab.space.group import Group
 from slm_lab.space.observations import MASK, StateCodec
@@ -77,8 +77,7 @@ class PettingZooEnv(SteppedEnv):
                 self._open_seats.add_block(kind, len(of_kind))
         # Only legal actions may be tried, and games with masks are quick.
         masked = any(kind.info.masked for kind in names)
-        processes = self._count_processes(copies, lambda: not masked and self._suits_workers())
-        self._stepper = self._make_stepper(plan, processes, given)
+        self._stepper = self._make_stepper(plan, lambda: None if masked else self._time_spare_copy(), given)
         for (kind, rows), of_kind in zip(
             self._stepper.rows.blocks, () if self.open_seats else names.values(), strict=False
         ):
@@ -152,14 +151,14 @@ class PettingZooEnv(SteppedEnv):
             raise SpecError(space)
         return StateCodec(space, scaling=self.settings.byte_scaling)
 
-    def _suits_workers(self) -> bool:
+    def _time_spare_copy(self) -> Pace | None:
         def step() -> bool:
             game.step([game.env.action_space(news.seat).sample() for news in game.due])
             return not game.due
 
         with closing(self._factory()) as spare:
             game = self._new_game(spare)
-            return self._worth_workers(lambda: game.begin(0), step, self.purpose.copies)
+            return self._measure_pace(lambda: game.begin(0), step)
 
     def _locate(self, copy: int) -> str:
         return f"environment {self.e} ({self.settings.name}), copy {copy}, frame {self.clock.frame}"

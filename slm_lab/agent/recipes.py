@@ -1,0 +1,187 @@
+"""The settings that each algorithm gets where its spec leaves them open. They follow the task, and never its name.
+
+docs/defaults.md lists them, with what else was tried.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an agent's settings may depend on."""
+
+    transitions: int  # that one learner can expect in the whole run
+    rows: int  # copies of bodies that it acts for at once
+    continuous: int  # entries of an action
+    sees_images: bool
+    width: int | None  # of the widest hidden layer, if the spec sets the layers
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
+
+
+Choices = dict[str, Choice]  # by `block.key`
+
+
+class Recipe(NamedTuple):
+    rows: int  # that it would like to act for
+    choose: Callable[[Task], Choices]
+
+
+_ANNEALED = {"net.lr_scheduler_spec": Choice({"name": "LinearToZero"}, "the last weights settle as the rate falls")}
+_LAYER_NORM = {"net.layer_norm": Choice(True, "it keeps values from running away")}
+_SCALED_TARGETS = {"algorithm.normalize_v_targets": Choice(True, "the critic learns returns of any size")}
+
+
+def _adam(task: Task, lr: float) -> Choices:
+    """`lr` is the rate for layers of 64."""
+    scaled = float(f"{lr * min(64 / (task.width or 64), 1) ** 0.5:.2g}")
+    reason = "a small net takes large steps" if scaled == lr else "wider layers take smaller steps"
+    return {"net.optim_spec": Choice({"name": "Adam", "lr": scaled}, reason)} | _ANNEALED
+
+
+def _noise(color: float) -> Choices:
+    return {"algorithm.noise_color": Choice(color, "noise that lasts for some steps explores further")}
+
+
+def _power_of_two(size: float, least: int, most: int) -> int:
+    return min(max(2 ** round(math.log2(max(size, 1))), least), most)
+
+
+def _steps_for(rollout: int, task: Task, least: int) -> Choice:
+    steps = max(round(rollout / task.rows), least)
+    return Choice(steps, f"a rollout of {steps * task.rows:,} transitions")
+
+
+def _ppo(task: Task) -> Choices:
+    if task.sees_images:
+        usual = "usual for images"
+        return {
+            "algorithm.time_horizon": _steps_for(1024, task, least=16),
+            "algorithm.minibatch_size": Choice(256, usual),
+            "algorithm.training_epoch": Choice(4, usual),
+            "algorithm.clip_eps_spec": Choice(0.1, usual),
+            "algorithm.entropy_coef_spec": Choice(0.01, usual),
+            "net.optim_spec": Choice({"name": "Adam", "lr": 4e-4}, usual),
+        } | _ANNEALED
+    rollout = _power_of_two(task.transitions / 100, 256, 2048)
+    return {
+        "algorithm.time_horizon": _steps_for(rollout, task, least=8),
+        "algorithm.minibatch_size": Choice(max(min(256, rollout // 4), 2 * task.rows), "several to a rollout"),
+        **_SCALED_TARGETS,
+        **_noise(0.5),
+        **_adam(task, 1e-3),
+    }
+
+
+def _actor_critic(task: Task) -> Choices:
+    if task.sees_images:
+        return {"algorithm.entropy_coef_spec": Choice(0.01, "usual for images")}
+    return {"algorithm.training_frequency": _steps_for(128, task, least=8), **_SCALED_TARGETS, **_adam(task, 2e-3)}
+
+
+def _acktr(task: Task) -> Choices:
+    return {
+        "algorithm.training_frequency": _steps_for(256, task, least=8),
+        "algorithm.normalize_advantages": Choice(True, "the trust region then has one size on every task"),
+        **_SCALED_TARGETS,
+        **_ANNEALED,
+    }
+
+
+def _reinforce(task: Task) -> Choices:
+    return {"algorithm.training_frequency": Choice(2, "frequent updates"), **_adam(task, 2e-3)}
+
+
+def _epsilon(fraction: float, end: float) -> Choices:
+    schedule = {"start_val": 1.0, "end_val": end, "end_fraction": fraction}
+    return {"algorithm.explore_var_spec": Choice(schedule, f"it falls over {fraction:.0%} of the budget")}
+
+
+def _sarsa(task: Task) -> Choices:
+    if task.sees_images:
+        return {}
+    return {
+        "algorithm.training_frequency": _steps_for(128, task, least=8),
+        "algorithm.lam": Choice(0.8, "rewards reach back over several steps"),
+        **_epsilon(0.3, 0.1),
+        **_noise(1.0),
+        **_LAYER_NORM,
+        **_adam(task, 3e-3),
+    }
+
+
+def _replay(task: Task, steps: int, start: int) -> Choices:
+    return {
+        "algorithm.num_step_returns": Choice(steps, "rewards reach back over several steps"),
+        "algorithm.training_start_step": Choice(min(task.transitions // 10, start), "a tenth of the budget at most"),
+        "memory.batch_size": Choice(128, "it costs little more than a smaller one"),
+    }
+
+
+def _following_target(rate: float) -> Choices:
+    return {
+        "net.update_type": Choice("polyak", "the target net follows smoothly"),
+        "net.polyak_coef": Choice(rate, f"it lags by some {1 / rate:,.0f} transitions"),
+    }
+
+
+def _dqn(task: Task) -> Choices:
+    if task.sees_images:
+        return {"algorithm.num_step_returns": Choice(3, "rewards reach back over several steps")}
+    return {
+        "algorithm.training_frequency": Choice(8, "small nets learn enough from that"),
+        **_replay(task, steps=5, start=1000),
+        **_following_target(0.002),
+        **_epsilon(0.2, 0.05),
+        **_noise(2.0),
+        **_LAYER_NORM,
+        **_adam(task, 2e-3),
+    }
+
+
+def _off_policy_actor(task: Task) -> Choices:
+    return {
+        "net.hid_layers": Choice([64, 64], "many quick updates beat a few slow ones"),
+        **_replay(task, steps=3, start=5000),
+        **_noise(1.0),
+        **_adam(task, 2e-3),
+    }
+
+
+def _crossq(task: Task) -> Choices:
+    if task.sees_images:
+        return {}
+    return _off_policy_actor(task) | {"algorithm.alpha_init": Choice(0.1, "it suits scaled rewards")}
+
+
+def _sac(task: Task) -> Choices:
+    return {} if task.sees_images else _crossq(task) | _following_target(0.01)
+
+
+def _td3(task: Task) -> Choices:
+    return {} if task.sees_images else _off_policy_actor(task) | _following_target(0.01)
+
+
+def _offline(task: Task) -> Choices:
+    return _ANNEALED
+
+
+RECIPES = {
+    "PPO": Recipe(16, _ppo),
+    "ActorCritic": Recipe(8, _actor_critic),
+    "ACKTR": Recipe(8, _acktr),
+    "Reinforce": Recipe(1, _reinforce),
+    "SARSA": Recipe(8, _sarsa),
+    "DQN": Recipe(4, _dqn),
+    "SoftActorCritic": Recipe(4, _sac),
+    "CrossQ": Recipe(4, _crossq),
+    "TD3": Recipe(4, _td3),
+    "BehaviorCloning": Recipe(1, _offline),
+    "IQL": Recipe(1, _offline),
+}
