@@ -26,6 +26,8 @@ setup: $(VENV)/.all
 
 bench: $(VENV)/.all
 	$(BIN)/python benchmarks/speed.py $(CASES)
+	$(if $(CASES),,$(BIN)/python benchmarks/three_keys.py time)
+	$(if $(CASES),,$(BIN)/python benchmarks/three_keys.py sac)
 
 # The tests, on the lowest version of each library that pyproject.toml allows.
 lowest:

@@ -10,6 +10,7 @@ from slm_lab.compute import build
 from slm_lab.compute.compiler import Compiler, cache_folder
 from slm_lab.compute.recording import Recording
 from slm_lab.compute.step import Step
+from tests.search.support import wait_for
 
 EXAMPLE = {"x": np.arange(6.0).reshape(2, 3)}
 
