@@ -22,7 +22,7 @@ PPO = {"algorithm": {"name": "PPO", "time_horizon": HORIZON, "minibatch_size": H
 def start(agents: list[dict[str, Any]], bodies: int, compiled: bool) -> slm_lab.Session:
     """A session that has been through one rollout, so that its steps are built."""
     env = {"name": "CartPole-v1", "max_frame": 10**9}
-    meta = {"seed": 0, "compile": compiled, "trace": True, "workers": 1}
+    meta = {"seed": 0, "compile": compiled, "trace": True, "workers": 1, "defaults": "classic"}
     session = slm_lab.Session(slm_lab.Spec.parse({"agent": agents, "env": env, "body": {"num": bodies}, "meta": meta}))
     session.loop.reset(0)
     seconds_a_tick(session, 2 * HORIZON)

@@ -42,7 +42,9 @@ def main() -> None:
     agent = {"algorithm": {"name": "DQN"}, "memory": {"max_size": arguments.size, "batch_size": 32}}
     env = {"name": "ALE/Pong-v5", "num_envs": 4, "max_frame": 10**7}
     session = slm_lab.Session(
-        slm_lab.Spec.parse({"agent": agent, "env": env, "meta": {"seed": 0, "eval_frequency": None}})
+        slm_lab.Spec.parse(
+            {"agent": agent, "env": env, "meta": {"seed": 0, "eval_frequency": None, "defaults": "classic"}}
+        )
     )
     with tempfile.TemporaryDirectory(dir=".") as folder:
         training, costs = Training(session, Path(folder)), []

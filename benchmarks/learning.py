@@ -1,4 +1,4 @@
-"""Train the shipped specs on several seeds, and set their scores beside reference scores.
+"""Train the shipped specs that `three_keys.py` does not cover, and set their scores beside reference scores.
 
 python benchmarks/learning.py [SPEC ...] [--jobs 2] [--set PATH=JSON] [--plot docs/learning.png]
 
@@ -27,22 +27,16 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "ppo_cartpole": Case("classic", 490, "500 (100k)"),
-    "dqn_cartpole": Case("classic", 490, "500 (50k)"),
     "a2c_cartpole": Case("classic", 450, "500 (500k)"),
     "acktr_cartpole": Case("classic", 450, ""),
     "reinforce_cartpole": Case("classic", 450, ""),
     "sarsa_cartpole": Case("classic", 450, ""),
     "recurrent_ppo_cartpole": Case("classic", 400, ""),
-    "ppo_acrobot": Case("classic", -85, "-73.5 (1M)"),
-    "dqn_acrobot": Case("classic", -85, "-76.6 (100k)"),
     "ppo_pendulum": Case("classic", -200, "-172 (100k, gSDE)"),
     "sac_pendulum": Case("classic", -170, "-157 (20k)"),
     "td3_pendulum": Case("classic", -170, "-152 (20k)"),
     "crossq_pendulum": Case("classic", -170, ""),
-    "ppo_lunar": Case("box2d", 245, "242 (1M, v2)"),
     "ddqn_per_lunar": Case("box2d", 245, "154 (DQN, 100k, v2)"),
-    "ppo_halfcheetah": Case("mujoco", 5000, "5,819 (1M, v3)", seeds=3),
     "ppo_pong": Case("atari", 10, "21.0 (10M)", seeds=1),
 }
 

@@ -22,7 +22,7 @@ CATCH = {
     "agent.net.optim_spec.lr": 0.001,
 }
 CASES = {
-    "`sac_pendulum`": ("classic.json", "sac_pendulum", {}),
+    "`sac_pendulum`": ("classic.json", "sac_pendulum", {"meta.defaults": "classic", "agent.net.optim_spec.lr": 0.001}),
     "PPO with the Nature CNN, on Catch": ("atari.json", "ppo_pong", CATCH),
 }
 

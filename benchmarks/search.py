@@ -18,7 +18,12 @@ SEEDS, EVALUATIONS = 4, 5
 
 
 def budget(frames: int) -> dict[str, Any]:
-    return {"meta.seed": 0, "env.max_frame": frames, "meta.eval_frequency": frames // EVALUATIONS}
+    return {
+        "meta.seed": 0,
+        "meta.defaults": "classic",
+        "env.max_frame": frames,
+        "meta.eval_frequency": frames // EVALUATIONS,
+    }
 
 
 def run_own(mode: str, settings: dict[str, Any], cache: str) -> float:

@@ -77,7 +77,7 @@ def spec_of(algorithm: str, env: str, frames: int, changes: Block | None = None)
     block |= {"kind": "pettingzoo"} if env.startswith(("mpe/", "classic/")) else {}
     block |= {"max_t": 200} if env == REAL_CAR else {}
     meta = {"seed": 0, "threads": 1, "workers": 1, "eval_frequency": None, "eval_episodes": 1} | UNCOMPILED
-    blocks = {"agent": agent, "env": block, "meta": meta | {"eval_max_t": 200}}
+    blocks = {"agent": agent, "env": block, "meta": meta | {"eval_max_t": 200, "defaults": "classic"}}
     return slm_lab.make_spec(blocks, "sweep", overrides=list((changes or {}).items()))
 
 

@@ -83,3 +83,11 @@ class OpinionatedSettings(DQN.Settings):
 class Opinionated(DQN):
     Settings = OpinionatedSettings
     defaults = DQN.defaults | {"memory": {"name": "Replay", "batch_size": 7}}
+
+
+class TemperedSettings(DQN.Settings):
+    temperature: float = 5.0
+
+
+class Tempered(DQN):
+    Settings = TemperedSettings

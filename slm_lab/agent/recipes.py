@@ -17,6 +17,7 @@ class Task:
     rows: int  # copies of bodies that it acts for at once
     continuous: int  # entries of an action
     sees_images: bool
+    step_limit: int | None  # of an episode, where that is known
     width: int | None  # of the widest hidden layer, if the spec sets the layers
 
 
@@ -49,6 +50,11 @@ def _noise(color: float) -> Choices:
     return {"algorithm.noise_color": Choice(color, "noise that lasts for some steps explores further")}
 
 
+def _has_many_entries(task: Task) -> bool:
+    """With few, lasting noise finds what white noise never would. With many, it topples a body, and teaches little."""
+    return task.continuous > 2
+
+
 def _power_of_two(size: float, least: int, most: int) -> int:
     return min(max(2 ** round(math.log2(max(size, 1))), least), most)
 
@@ -74,8 +80,19 @@ def _ppo(task: Task) -> Choices:
         "algorithm.time_horizon": _steps_for(rollout, task, least=8),
         "algorithm.minibatch_size": Choice(max(min(256, rollout // 4), 2 * task.rows), "several to a rollout"),
         **_SCALED_TARGETS,
-        **_noise(0.5),
+        **(_fine_control(task) if _has_many_entries(task) else _noise(1.0)),
         **_adam(task, 1e-3),
+    }
+
+
+def _fine_control(task: Task) -> Choices:
+    is_long = (task.step_limit or 0) >= 1000
+    return {
+        **({"algorithm.gamma": Choice(0.995, "episodes are long")} if is_long else {}),
+        "algorithm.lam": Choice(0.9, "the noise of many entries makes advantages noisy"),
+        "algorithm.noise_color": Choice(0.25, "an action has many entries, so their noise lasts only briefly"),
+        "net.log_std_init": Choice(-0.5, "an action has many entries, and their noise adds up"),
+        "net.hid_layers_activation": Choice("silu", "it fits fine control more closely than tanh"),
     }
 
 
@@ -95,7 +112,11 @@ def _acktr(task: Task) -> Choices:
 
 
 def _reinforce(task: Task) -> Choices:
-    return {"algorithm.training_frequency": Choice(2, "frequent updates"), **_adam(task, 2e-3)}
+    return {
+        "algorithm.training_frequency": Choice(2, "frequent updates"),
+        "algorithm.entropy_coef_spec": Choice(0.01, "noisy returns would settle the policy too soon"),
+        **_adam(task, 5e-3),
+    }
 
 
 def _epsilon(fraction: float, end: float) -> Choices:
@@ -135,17 +156,23 @@ def _dqn(task: Task) -> Choices:
     if task.sees_images:
         return {"algorithm.num_step_returns": Choice(3, "rewards reach back over several steps")}
     return {
-        "algorithm.training_frequency": Choice(8, "small nets learn enough from that"),
-        **_replay(task, steps=5, start=1000),
-        **_following_target(0.002),
-        **_epsilon(0.2, 0.05),
-        **_noise(2.0),
+        **_replay(task, steps=3, start=1000),
+        **_following_target(0.004),
+        **_epsilon(0.3, 0.01),
+        **_noise(1.0),
         **_LAYER_NORM,
         **_adam(task, 2e-3),
     }
 
 
 def _off_policy_actor(task: Task) -> Choices:
+    if _has_many_entries(task):
+        return {
+            "net.hid_layers": Choice([128, 128], "many quick updates beat a few slow ones"),
+            "algorithm.training_frequency": Choice(2, "wider nets learn more from each update"),
+            **_replay(task, steps=2, start=5000),
+            **_adam(task, 1.5e-3),
+        }
     return {
         "net.hid_layers": Choice([64, 64], "many quick updates beat a few slow ones"),
         **_replay(task, steps=3, start=5000),
@@ -161,11 +188,11 @@ def _crossq(task: Task) -> Choices:
 
 
 def _sac(task: Task) -> Choices:
-    return {} if task.sees_images else _crossq(task) | _following_target(0.01)
+    return {} if task.sees_images else _crossq(task) | _LAYER_NORM | _following_target(0.005)
 
 
 def _td3(task: Task) -> Choices:
-    return {} if task.sees_images else _off_policy_actor(task) | _following_target(0.01)
+    return {} if task.sees_images else _off_policy_actor(task) | _LAYER_NORM | _following_target(0.005)
 
 
 def _offline(task: Task) -> Choices:

@@ -57,12 +57,13 @@ def tune_envs(spec: Spec, saved_agents: Mapping[int, dict[str, Any]]) -> Spec:
     return spec.replace(env=envs).with_choices(made)
 
 
-def tune_agent(agent: AgentSettings, groups: Sequence[Group], rows: int) -> tuple[AgentSettings, Choices]:
-    """The agent has these groups, and each of its learners this many rows."""
+def tune_agent(spec: Spec, groups: Sequence[Group], rows: int) -> tuple[AgentSettings, Choices]:
+    """The agent that has these groups, and whose learners each have this many rows."""
+    agent = spec.agent[groups[0].a]
     family = _family(agent)
-    if not (family and agent.learns and groups):
+    if not (family and agent.learns):
         return agent, {}
-    choices = RECIPES[family].choose(_task_of(agent, groups, rows))
+    choices = RECIPES[family].choose(_task_of(spec, groups, rows))
     choices = {path: choice for path, choice in choices.items() if _is_open(agent, family, path)}
     return _with_values(agent, {path: choice.value for path, choice in choices.items()}), choices
 
@@ -102,10 +103,18 @@ def _scaling(env: EnvSettings, learners: list[AgentSettings], starts: list[dict[
     )
     if not (env.reward_scale or needs_raw_rewards or any(agent.offline for agent in learners)):
         choices["normalize_reward"] = Choice(True, "learning is the same in any units")
+        if any(map(_has_keys_of_its_own, learners)):
+            choices["normalize_reward"] = Choice(False, "your algorithm's own keys may be in the units of rewards")
     for saved in (start["groups"][0] for start in starts):
         choices["normalize_obs"] = Choice(saved["normalize_obs"], "as in the run that it starts from")
         choices["normalize_reward"] = Choice(saved.get("normalize_reward", False), "as in the run that it starts from")
     return choices
+
+
+def _has_keys_of_its_own(agent: AgentSettings) -> bool:
+    models = type(agent.algorithm).__mro__
+    built_in = next(model for model in models if model.__module__.startswith("slm_lab."))
+    return bool(type(agent.algorithm).model_fields.keys() - getattr(built_in, "model_fields", {}).keys())
 
 
 def _copies(env: SteppedSettings, seating: Seating, learners: dict[int, AgentSettings]) -> Choice:
@@ -127,7 +136,8 @@ def _copies(env: SteppedSettings, seating: Seating, learners: dict[int, AgentSet
     return Choice(2 ** (max(limits[reason], 1).bit_length() - 1), reason)
 
 
-def _task_of(agent: AgentSettings, groups: Sequence[Group], rows: int) -> Task:
+def _task_of(spec: Spec, groups: Sequence[Group], rows: int) -> Task:
+    agent = spec.agent[groups[0].a]
     ticks = max(group.clock.max_frame / group.clock.copies for group in groups)
     chosen_net = agent.given("net.type") or agent.given("net.hid_layers")
     has_convolutions = bool(getattr(agent.net, "conv_hid_layers", None))
@@ -137,6 +147,7 @@ def _task_of(agent: AgentSettings, groups: Sequence[Group], rows: int) -> Task:
         rows=rows,
         continuous=max(group.actions.continuous for group in groups),
         sees_images=has_convolutions or (not chosen_net and agent.suits_convolutions([own.states for own in groups])),
+        step_limit=max(spec.env[e].step_limit() or 0 for e in {group.e for group in groups}) or None,
         width=max(_numbers(widths), default=None),
     )
 
@@ -179,5 +190,5 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
 
 def _tuned_paths(family: str) -> set[str]:
     """All that its recipe may choose, for one task or another."""
-    tasks = (Task(10**6, 1, continuous, images, None) for continuous, images in product((0, 1), (False, True)))
+    tasks = (Task(10**6, 1, entries, images, 1000, None) for entries, images in product((0, 10), (False, True)))
     return {path for task in tasks for path in RECIPES[family].choose(task)}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PATIENCE = 0.3  # of the budget, before anything is said
-_FEWEST_EPISODES = 10
+_FEWEST_EPISODES, _FEWEST_FRAMES = 10, 1000
 
 
 class Record(NamedTuple):
@@ -76,7 +76,8 @@ class Diagnoses:
         for own in session.aeb_space.logs:
             group = own.group
             is_time = last or group.clock.frame >= _PATIENCE * group.clock.max_frame
-            record = _record_of(own) if is_time and self._can_be_judged(own) else None
+            has_played = group.clock.frame >= _FEWEST_FRAMES
+            record = _record_of(own) if is_time and has_played and self._can_be_judged(own) else None
             if found := record and diagnose(record, partial(self._random_return, own)):
                 kind, text = found
                 texts.setdefault(kind, f"{session.spec.agent[group.a].name} has trouble with {group.env_name}: {text}")

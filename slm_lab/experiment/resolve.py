@@ -43,7 +43,7 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         tasks = {task_of(group, spec.env[group.e], agent): group.states for group in own}
         with under("agent", a):
             if meta.defaults == "tuned":
-                agent, choices = tune_agent(agent, own, learner_rows(spec, own))
+                agent, choices = tune_agent(spec, own, learner_rows(spec, own))
                 spec = spec.with_choices({("agent", a, *path.split(".")): own for path, own in choices.items()})
             agents.append(agent.resolved(list(tasks.values())))
     spec = spec.replace(agent=agents)

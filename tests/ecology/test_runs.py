@@ -161,9 +161,9 @@ def test_the_learning_rate_follows_each_creatures_age(monkeypatch):
 def test_a_birth_asks_for_no_step_that_the_founders_did_not(batched, monkeypatch, small_blocks):
     asked = []
 
-    def load(compiler, name, digest, function, inputs):
-        asked.append(digest)
-        return SimpleNamespace(run=lambda given: function(*given))
+    def load(compiler, name, functional):
+        asked.append(functional.digest)
+        return SimpleNamespace(run=lambda given: functional(*given))
 
     monkeypatch.setattr(Compiler, "load", load)
     monkeypatch.setattr("slm_lab.experiment.resolve.has_cpp_compiler", lambda: True)

@@ -178,9 +178,7 @@ def test_a_run_that_sees_no_reward_says_so_as_it_goes_and_in_its_report(tmp_path
         lambda _, update: update.status == "running" and shown.extend(update.progress.diagnoses)
     )
     assert "every episode returns -20" in shown[0] and shown[0] in caplog.text
-    assert (
-        "noise_color" in slm_lab.write_report(tmp_path).read_text().partition("Not learning")[2].partition("Scores")[0]
-    )
+    assert "noise_color" in slm_lab.write_report(tmp_path).read_text().rpartition("Not learning")[2].split("<h2")[0]
 
 
 def test_a_long_run_hides_its_build_unless_it_is_told_to_compile():
@@ -194,3 +192,8 @@ def test_a_limit_on_threads_is_respected(variable, tmp_path):
     wide = three_keys("SoftActorCritic", agent__net__hid_layers=[512, 512]).written
     done = run_cli(write_spec(tmp_path, wide), "mine", "check", "--json", env=os.environ | {variable: "1"})
     assert json.loads(done.stdout)["spec"]["meta"]["threads"] == 1
+
+
+def test_rewards_stay_in_their_units_for_an_algorithm_with_keys_of_its_own():
+    assert resolved("tests.components:Opinionated").env[0].normalize_reward
+    assert not resolved("tests.components:Tempered").env[0].normalize_reward
