@@ -51,6 +51,18 @@ class ContinuousCounter(Counter):
     action_space = ContinuousConstant.action_space
 
 
+class MaskedCounter(Counter):
+    """One step, which is cut short. Action 0 is never legal."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self):
+        super().__init__(length=1, truncate=True)
+
+    def action_masks(self):
+        return np.array([False, True, True])
+
+
 class ReusedBuffer(Counter):
     """Returns one array again and again, as some real environments do."""
 
