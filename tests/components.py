@@ -31,21 +31,6 @@ class Recorder(slm_lab.Algorithm):
         return {name: np.concatenate([block[name] for block in self.seen[aeb]]) for name in self.seen[aeb][0]}
 
 
-class Counting(slm_lab.Algorithm):
-    """Plays by a count and a generator of its own. It also keeps a list that it does not save."""
-
-    def __init__(self, settings, context):
-        super().__init__(settings, context)
-        self.ticks, self.own, self.history = 0, np.random.default_rng(0), []
-
-    def space_act(self, state_a, action_a, rng, greedy):
-        action_a[0, 0] = 0 if greedy else (self.ticks // 3 + self.own.integers(4) // 3) % 2
-
-    def space_update(self, body_a, frame):
-        self.ticks += 1
-        self.history.append(frame)
-
-
 class OutOfRange(slm_lab.Algorithm):
     def space_act(self, state_a, action_a, rng, greedy):
         action_a[0, 0] = 2

@@ -7,9 +7,7 @@ from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.composite.hydra import Hydra
 from slm_lab.agent.composite.population import Population
 from slm_lab.agent.context import Context
-from slm_lab.agent.memory.base import MEMORIES
-from slm_lab.agent.placement import announce_placement, gpu_for
-from slm_lab.compute.device import Twins
+from slm_lab.agent.placement import place
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
 from slm_lab.space.volume import DataSpace
@@ -24,23 +22,18 @@ def build_algorithm(context: Context) -> Algorithm:
 
 
 def _build(context: Context) -> Algorithm:
-    agent = context.agent
+    agent, tasks = context.agent, len(context.tasks())
     kind = ALGORITHMS.find(agent.algorithm.name)
     if not issubclass(kind, Learner):
-        if not agent.share_weights and agent.algorithm.name != "Random":
+        if not agent.share_weights and kind.learns():
             raise SpecError(f"{agent.algorithm.name} decides for itself what its bodies share", "share_weights")
         return kind(agent.algorithm, context)
-    gpu = gpu_for(agent, len(context.tasks()))
-    announce_placement(agent, len(context.tasks()), gpu)
-    if not agent.share_weights:
-        return Population(kind, context)
-    if len(context.tasks()) > 1:
-        return Hydra(kind, context)
+    if tasks > 1 or not agent.share_weights:
+        place(agent, tasks, None)
+        return Hydra(kind, context) if agent.share_weights else Population(kind, context)
     agent.for_task(0, 1)  # refuses heads for tasks that it does not have
-    learner = kind(agent.algorithm, context)
-    if gpu:
-        learner.twins = Twins(learner, gpu)
-        learner.memory.device = gpu if agent.memory.name in MEMORIES.built_in else None
+    learner = kind.of(context)
+    place(agent, tasks, learner)
     return learner
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from slm_lab.agent.blocks import AgentBlocks, AlgorithmSettings
+from slm_lab.agent.normalize import Scaling
+from slm_lab.agent.training.steps import Steps
 from slm_lab.compute.compiler import Compiler
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.clock import Clock
@@ -26,10 +28,10 @@ class UnforeseenError(RunError):
 class Context:
     """One learner's place in a session. An agent is one learner, or has one for each task or for each body."""
 
-    agent: Any  # its block of the spec: `algorithm`, `memory`, `net`
-    written: Any  # the same as the spec has it, before its schedules were given an end
+    agent: AgentBlocks  # its block of the spec: `algorithm`, `memory`, `net`
+    written: AgentBlocks  # the same as the spec has it, before its schedules were given an end
     groups: list[Group]  # those that it serves
-    envs: Mapping[int, Any]  # the settings of each of the agent's environments, by `e`
+    envs: Mapping[int, Scaling]  # the settings of each of the agent's environments, by `e`
     clocks: Sequence[Clock]  # of all those environments
     seed: int
     compiler: Compiler
@@ -38,10 +40,14 @@ class Context:
     recorded: int = 0  # transitions that its memory is to be filled with
     format: int = FORMAT  # of the run, for the few rules that have changed since an earlier one
 
+    steps: type[Steps] = Steps  # how its updates run: at once, or in turn with those of the agent's other learners
+    is_playback: bool = False  # whether it is built only to take a saved policy
+
     @classmethod
     def empty(cls) -> "Context":
         """For an algorithm that only acts, and is no agent of the spec."""
-        return cls(None, None, [], {}, [], 0, Compiler(False))
+        blocks = AgentBlocks(algorithm=AlgorithmSettings(name=""))
+        return cls(blocks, blocks, [], {}, [], 0, Compiler(False))
 
     @property
     def states(self) -> StateCodec:
@@ -99,7 +105,7 @@ class Context:
         return tasks
 
 
-def task_of(group: Group, env: Any, agent: Any) -> Hashable:
+def task_of(group: Group, env: Scaling, agent: AgentBlocks) -> Hashable:
     """Groups that agree in this can share a whole net."""
     states, actions = group.states, group.actions
     return (

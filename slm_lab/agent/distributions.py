@@ -117,3 +117,9 @@ def action_distribution(
     if log_std is not None:
         parts.append(Gaussian(outputs[:, choices:] if choices else outputs, log_std))
     return parts[0] if len(parts) == 1 else Joint(parts)
+
+
+def decide(policy: Distribution, noise: Tensor | None) -> dict[str, Tensor]:
+    """For `act`: the "action", and if it is one discrete choice, the "log_policy" that it was drawn from."""
+    shown = {"log_policy": policy.log_p[:, 0]} if isinstance(policy, Categorical) and policy.columns == 1 else {}
+    return {"action": policy.sample(noise)} | shown

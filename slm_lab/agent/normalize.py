@@ -1,7 +1,7 @@
 """Scaling states and rewards for learning. Memories and metrics keep the environment's own."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,17 @@ from slm_lab.storage.state import restore
 CLIP = 10.0
 EPSILON_OF_FORMAT_1 = 1e-8
 _RESOLUTION, _TINY = 1e-6, 1e-60
+
+
+class Scaling(Protocol):
+    """What a learner reads of an environment's settings."""
+
+    @property
+    def normalize_obs(self) -> Normalizing: ...
+    @property
+    def normalize_reward(self) -> bool: ...
+    @property
+    def reward_scale(self) -> float | str | None: ...
 
 
 class RunningMoments:
@@ -149,7 +160,7 @@ class RewardScaler:
         self.divisor = np.zeros(0)
         self.needed = False
 
-    def add_rows(self, count: int, e: int, env: Any) -> None:
+    def add_rows(self, count: int, e: int, env: Scaling) -> None:
         self._scales[e] = env.reward_scale
         if env.normalize_reward:
             self.moments.setdefault(str(e), RunningMoments((), epsilon=self._epsilon))

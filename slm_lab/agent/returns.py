@@ -4,8 +4,18 @@ Sequences are flat: one row's transitions in order, then the next row's. `cut[t]
 on from t, because the episode ended there (either way) or the row's transitions did.
 """
 
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
 import numpy as np
 from torch import Tensor
+
+Column = TypeVar("Column", Tensor, np.ndarray)
+
+
+def next_columns(batch: Mapping[str, Column]) -> dict[str, Column]:
+    """What came after each transition, under the names that nets read: `next_state` as `state`, and so on."""
+    return {name.removeprefix("next_"): column for name, column in batch.items() if name.startswith("next_")}
 
 
 def discounted_sum(values: np.ndarray, discount: np.ndarray) -> np.ndarray:
@@ -62,3 +72,17 @@ def n_step_advantage(
 def td_target(reward: Tensor, next_value: Tensor, terminated: Tensor, discount: Tensor | float) -> Tensor:
     """r + γ V(s'), with no V after a termination. All have shape [N]."""
     return reward + discount * next_value.masked_fill(terminated, 0)
+
+
+def td_losses(
+    q: Tensor, target: Tensor, weight: Tensor | None, loss: Callable[[Tensor, Tensor], Tensor]
+) -> dict[str, Tensor]:
+    """The "loss" of estimates [N], or [2, N], against a target [N], and their mean as "q".
+
+    With a prioritised replay's `weight`, each transition's "error" too.
+    """
+    losses = loss(q, target.detach().expand_as(q))
+    if weight is None:
+        return {"loss": losses.mean(), "q": q.mean()}
+    error = (q - target).abs().reshape(-1, len(target)).mean(0)
+    return {"loss": (weight * losses).mean(), "q": q.mean(), "error": error}

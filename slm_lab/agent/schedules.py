@@ -86,7 +86,11 @@ class Hyper(nn.Module):
     """Each float and schedule of some settings as a tensor, under its name less any `_spec`.
 
     A step that reads these takes them as inputs, so runs that differ only in them share compiled code.
+    An algorithm's subclass only declares the names that it reads, so that a type checker knows them.
     """
+
+    gamma: Tensor
+    explore_var: Tensor
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -109,6 +113,3 @@ class Hyper(nn.Module):
     def advance(self, frame: int) -> None:
         for name, schedule, buffer in self._moving:
             self.scheduled[name] = buffer[()] = schedule(frame)
-
-    def __getattr__(self, name: str) -> Tensor:
-        return super().__getattr__(name)  # type: ignore[return-value]

@@ -3,47 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, PrivateAttr, SerializeAsAny, model_validator
 
-from slm_lab.agent.algorithm.base import ALGORITHMS, AlgorithmSettings
-from slm_lab.agent.memory.base import MEMORIES, MemorySettings
+from slm_lab.agent.algorithm.base import ALGORITHMS
+from slm_lab.agent.blocks import AgentBlocks, AlgorithmSettings
+from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, NetSettings
 from slm_lab.agent.net.conv import NATURE_LAYERS, ConvNet, output_size
 from slm_lab.agent.placement import gpu_for, wants_gpu
 from slm_lab.agent.schedules import ScheduledSettings
-from slm_lab.agent.start import StartSettings
 from slm_lab.compute.hardware import has_fast_bfloat16
 from slm_lab.space.observations import StateCodec
 from slm_lab.spec.errors import SpecError, show, under
-from slm_lab.spec.settings import AS_LIST, Count, Settings, with_defaults
-
-# Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
-_HEAVY = 2**23
+from slm_lab.spec.settings import Settings, with_defaults
 
 
-class AgentSettings(Settings):
+class AgentSettings(AgentBlocks):
     """An agent is an algorithm, a memory and nets."""
 
-    name: str | None = None
-    """A label for plots and messages. By default, the algorithm's name."""
     algorithm: Annotated[SerializeAsAny[AlgorithmSettings], BeforeValidator(ALGORITHMS.parse)]
     """How it acts and learns."""
-    memory: SerializeAsAny[MemorySettings] | None = None
-    """What it remembers. The algorithm has a default."""
-    net: SerializeAsAny[NetSettings] | None = None
-    """Its nets and their optimiser. The algorithm has a default."""
-    critic_net: SerializeAsAny[NetSettings] | None = None
-    """The keys in which a critic differs from `net`."""
-    seats: Annotated[list[str], Field(min_length=1), AS_LIST] | None = None
-    """Glob patterns over the names of a PettingZoo environment's agents, or of Unity's behaviours."""
-    share_weights: bool = True
-    """With false, each body has its own weights, optimiser state and experience."""
-    init_pool: Count | None = None
-    """Where bodies have their own weights: each life starts from one of this many sets. By default, from a new one."""
-    init_from: StartSettings | None = None
-    """A run whose weights to start from. What this block leaves out of `algorithm` and `net` is that run's."""
-    frozen: bool = False
-    """Act greedily, and never learn."""
 
     _given: dict[str, Any] = PrivateAttr({})  # the block as it was written
 
@@ -54,7 +33,8 @@ class AgentSettings(Settings):
         with under("algorithm"):
             settings = ALGORITHMS.parse(block["algorithm"])
         algorithm = ALGORITHMS.find(settings.name)
-        defaults, parsed = algorithm.defaults, {"algorithm": settings}
+        defaults = algorithm.defaults
+        parsed: dict[str, Settings] = {"algorithm": settings}
         has = {"memory": "memory" in defaults, "net": "net" in defaults, "critic_net": algorithm.has_critic}
         for key in has:
             if block.get(key) and not has[key]:
@@ -101,7 +81,7 @@ class AgentSettings(Settings):
         agent, chosen = self, self.given("net.type") or self.given("net.hid_layers")
         if self.net and self.net.type == "MLPNet" and not chosen and self.suits_convolutions(states):
             agent = self.parse(self._given | {"net": (self._given.get("net") or {}) | {"type": "ConvNet"}})
-        parts = {key: part for key, part in agent if isinstance(part, NetSettings)}
+        parts = agent.nets
         for key, part in parts.items():
             if part.type == "MLPNet" and len(states) > 1 and self.share_weights and getattr(part, "hid_layers", None):
                 parts[key] = NETS.parse(part.model_dump() | {"type": "HydraMLPNet"})
@@ -119,24 +99,6 @@ class AgentSettings(Settings):
         """A copy whose schedules all have an end. The recorded spec leaves it open, so that it follows the budget."""
         return self.replace(**{key: own.timed(max_frame) for key, own in self if isinstance(own, ScheduledSettings)})
 
-    def for_task(self, index: int, count: int) -> Self:
-        nets = {}
-        for key, net in self:
-            if isinstance(net, NetSettings):
-                with under(key):
-                    nets[key] = net.for_task(index, count)
-        return self.replace(**nets)
-
-    @property
-    def has_heads(self) -> bool:
-        return self.net is not None and self.net.type == "HydraMLPNet"
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether its algorithm and nets are all the lab's own."""
-        nets = [net for net in (self.net, self.critic_net) if net]
-        return self.algorithm.name in ALGORITHMS.built_in and all(net.type in NETS.built_in for net in nets)
-
     @property
     def offline(self) -> bool:
         return ALGORITHMS.find(self.algorithm.name).offline and not self.frozen
@@ -147,16 +109,7 @@ class AgentSettings(Settings):
 
     @property
     def learns(self) -> bool:
-        return not self.frozen and self.algorithm.name != "Random"
-
-    @property
-    def centralized(self) -> bool:
-        return getattr(self.algorithm, "centralized_critic", False)
-
-    def is_heavy(self, net: NetSettings | None, bodies: int = 1) -> bool:
-        """Whether an update of this net, for this many bodies at once, is bound by matrix products."""
-        batch = getattr(self.algorithm, "minibatch_size", None) or getattr(self.memory, "batch_size", 64)
-        return net is not None and net.multiplications() * batch * bodies >= _HEAVY
+        return not self.frozen and ALGORITHMS.find(self.algorithm.name).learns()
 
     @property
     def episodic(self) -> bool:

@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
@@ -119,7 +120,7 @@ def _extract(request: Request) -> dict[str, Any]:
     assert spec
     if request.trust and isinstance(policy, Path) and policy.is_dir():
         policy = load_policy(policy, trust=True)
-    if policy is None and (name := spec.agent[0].algorithm.name) != "Random":
+    if policy is None and ALGORITHMS.find(name := spec.agent[0].algorithm.name).learns():
         raise SpecError(f"{name} has learned nothing yet. Use extract@RUN, --policy FILE, or the algorithm Random.")
     return extract(spec, policy, request.out, options["episodes"], options["frames"], options["seed"])
 

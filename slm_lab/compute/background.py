@@ -15,6 +15,7 @@ from torch import Tensor
 from slm_lab.compute import build
 from slm_lab.compute.program import Program
 from slm_lab.compute.threads import torch_settings
+from slm_lab.compute.torch_internals import import_inductor
 from slm_lab.workers.process import Worker
 
 
@@ -66,7 +67,7 @@ class _Builder:
         build.OPTIONS.update(options)
 
     def prepare(self) -> None:
-        import torch._inductor.compile_fx  # noqa: F401
+        import_inductor()
 
     def build(self, program: Program, inputs: Sequence[Tensor], path: Path, settings: tuple[int, bool]) -> None:
         with contextlib.suppress(Exception), torch_settings(*settings):

@@ -14,6 +14,8 @@ import filelock
 import torch
 from torch import Tensor
 
+from slm_lab.compute.torch_internals import clear_inductor_caches, compile_package, stored
+
 _THIN = 32
 _TINY = 2**15  # multiplications that take less time than a call to BLAS, whose code has left the cache by the next tick
 OPTIONS = {
@@ -36,15 +38,13 @@ def _tanh(x: Tensor) -> Tensor:
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     """Thin products, single or batched, which BLAS does slowly as they stand: those of first and last layers."""
-    from torch._inductor.inductor_prims import force_stride_order
-
     if left.dtype != torch.float32:
         return NotImplemented
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     few = rows <= _THIN and left.numel() * columns <= _TINY
     if few or min(rows, inner, columns) == 1:  # as a loop, which fuses with its neighbours
         if inner > 1 and columns > 1:  # `left` is stored, or else the loop would compute it anew for each column
-            left = force_stride_order(left, left.new_empty(left.shape).stride())
+            left = stored(left)
         return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
     if columns < _THIN <= min(rows, inner) and right.stride(-1) == 1:
         return left @ right.mT.contiguous().mT if left.stride(-1) == 1 else (right.mT @ left.mT).mT.contiguous()
@@ -80,18 +80,16 @@ def build_package(function: Callable[..., object], inputs: Sequence[Tensor], pat
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
     ):
-        from torch._inductor import aoti_compile_and_package
-        from torch._inductor.utils import clear_caches
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        clear_caches()  # they remember the folder of the last build
+        clear_inductor_caches()  # they remember the folder of the last build
         # On fake tensors, a function that reads values into Python fails instead of freezing them.
         graph = make_fx(lambda *given: function(*given), rewrites, tracing_mode="fake")(*inputs)
         graph.graph.eliminate_dead_code()
         graph.recompile()
         program = torch.export.export(graph, tuple(inputs))
         package = Path(scratch) / "step.pt2"
-        aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(OPTIONS))
+        compile_package(program, package, dict(OPTIONS))
         # Torch's loader would unpack the package into a temporary folder, which a worker that is ended leaves behind.
         with zipfile.ZipFile(package) as archive:
             [library] = [name for name in archive.namelist() if name.endswith((".so", ".pyd"))]

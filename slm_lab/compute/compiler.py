@@ -7,15 +7,19 @@ import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
+from weakref import WeakSet
 
 import platformdirs
 import torch
+from torch import Tensor
 
 from slm_lab.compute import build
 from slm_lab.compute.background import BackgroundBuilder
 from slm_lab.compute.functional import Functional
 from slm_lab.compute.hardware import cpu_features
+from slm_lab.compute.recording import UntraceableError, failure_of
+from slm_lab.compute.torch_internals import load_library
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +35,21 @@ class Compiler:
     over at a fixed frame, however soon its build is done: an update at `from_frame`, and an act at twice that.
     """
 
-    def __init__(self, enabled: bool, traces: bool = False, from_frame: int = 0, now: Callable[[], int] = int) -> None:
-        self.enabled, self.traces, self.from_frame, self.now = enabled, traces, from_frame, now
+    saved = ("python_values", "changing")  # so that a resumed run leaves eager just the steps that were
+
+    def __init__(
+        self,
+        enabled: bool,
+        traces: bool = False,
+        from_frame: int = 0,
+        now: Callable[[], int] = int,
+        quiet: bool = False,
+    ) -> None:
+        self.enabled, self.traces, self.from_frame, self.now, self._quiet = enabled, traces, from_frame, now, quiet
+        self.python_values: dict[str, dict[str, int]] = {}  # a checksum of each that a step has been recorded with
+        self.changing: dict[str, str] = {}  # for each step that reads one which has changed, its name
+        self._watched: WeakSet[Functional] = WeakSet()
+        self._explained: set[str] = set()
         self.building = False
         self.seconds = 0.0
         self.compiled_steps: set[str] = set()
@@ -42,7 +59,32 @@ class Compiler:
 
     def without_builds(self) -> "Compiler":
         """For steps that run too little to repay one."""
-        return Compiler(False, self.traces)
+        return Compiler(False, self.traces, quiet=True)
+
+    def keep_watch(self, step: str, functional: Functional) -> None:
+        """Raises UntraceableError if the step has been recorded before with other Python values."""
+        if functional.python_values:
+            now = functional.python_values.checksums()
+            first = self.python_values.setdefault(step, now)
+            differing = (name for name, checksum in now.items() if first.get(name, checksum) != checksum)
+            if name := self.changing.get(step) or next(differing, None):
+                self.refuse_changing(step, name)
+            self._watched.add(functional)
+
+    def refuse_changing(self, step: str, value: str) -> NoReturn:
+        self.changing[step] = value
+        advice = "To keep the step's speed, hold that in a tensor and change it in place"
+        raise UntraceableError(f"it reads the Python value {value}, which changes. {advice}", is_located=True)
+
+    def audit(self) -> None:
+        """At the end of a run: raise RunError if a recorded step no longer does what its code would."""
+        for functional in list(self._watched):
+            functional.audit()
+
+    def explain(self, text: str) -> None:
+        if not self._quiet and text not in self._explained:
+            self._explained.add(text)
+            log.warning("%s", text)
 
     def prepare(self, functional: Functional) -> None:
         """Start on a build that `load` will need later."""
@@ -50,8 +92,8 @@ class Compiler:
             self._background = self._background or BackgroundBuilder()
             self._background.request(functional.program, functional.arguments, path, _settings())
 
-    def load(self, name: str, functional: Functional) -> Any:
-        """A runner for a function. It is built if the cache lacks it."""
+    def load(self, name: str, functional: Functional) -> Callable[[list[Tensor]], object]:
+        """Native code for a function. It is built if the cache lacks it."""
         path = _place_for(functional.digest)
         self.building = True
         try:
@@ -59,11 +101,14 @@ class Compiler:
                 if not self._background:
                     log.info("Compiling %s. This takes about 10 s, once.", name)
                 build.ensure_built(functional.program, functional.arguments, path)
-            runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+            library = load_library(path)
+        except Exception as error:
+            log.debug("Compiling failed", exc_info=True)
+            raise failure_of("compiling", error) from error
         finally:
             self.building = False
         self.compiled_steps.add(name)
-        return runner
+        return library
 
     def close(self) -> None:
         if self._background:

@@ -1,6 +1,6 @@
 """Running a module's steps on a GPU.
 
-The module stays on the CPU, where it is saved and loaded. Its steps compute with twins of its tensors, which live on
+The module stays on the CPU, where it is saved and loaded. Its steps compute with copies of its tensors, which live on
 the device and are copied back only when they are asked for.
 """
 
@@ -15,8 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from slm_lab.compute import hardware
+from slm_lab.compute.backends import Backend
 from slm_lab.compute.functional import Batch
+from slm_lab.compute.recording import UntraceableError
 from slm_lab.compute.weights import state_tensors, substituted
+from slm_lab.spec.errors import RunError
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,7 @@ _WARM_UPS = 3  # runs before a capture, in which CUDA's libraries set themselves
 REPLAY_SHARE = 0.5  # of a device's memory, at most, goes to a replay
 # Freeing a graph can free a workspace that another replays on (pytorch issue 193402). So this list keeps every graph
 # from the garbage collector, and they are all freed together.
-_graphs: list[tuple["DeviceStep", Any]] = []
+_graphs: list[tuple["OnDevice", Any]] = []
 
 
 def release_graphs() -> None:
@@ -94,7 +97,7 @@ class DeviceRings:
         return {name: self.columns[name][index] for name in names}
 
 
-class Twins:
+class DeviceCopy:
     """The device's copy of a module's state.
 
     It is the newer of the two, but for the buffers that a part names in `from_spec` or `from_python`. Those are set
@@ -105,7 +108,7 @@ class Twins:
         self._owner, self.device = owner, device
         self._host = {name: tensor.detach() for name, tensor in state_tensors(owner).items()}
         self.state = {name: tensor.to(device, copy=True) for name, tensor in self._host.items()}
-        self._twins = {id(tensor): self.state[name] for name, tensor in state_tensors(owner).items()}
+        self._copies = {id(tensor): self.state[name] for name, tensor in state_tensors(owner).items()}
         given = {
             f"{prefix}.{name}"
             for prefix, part in owner.named_modules()
@@ -114,7 +117,7 @@ class Twins:
         self._sent = {name: b"" for name in self._host if name in given}  # what each held when it was last sent
 
     def of(self, tensor: Tensor) -> Tensor:
-        return self._twins[id(tensor)]
+        return self._copies[id(tensor)]
 
     def fetch(self) -> None:
         """Bring the module up to date."""
@@ -123,6 +126,8 @@ class Twins:
 
     def send(self) -> None:
         """Take all that the module holds, after it has been loaded."""
+        tensors = state_tensors(self._owner)  # a user's code may have assigned new ones
+        self._host = {name: tensors[name].detach() for name in self._host}
         for name, tensor in self._host.items():
             self.state[name].copy_(tensor)
         self._sent = dict.fromkeys(self._sent, b"")
@@ -135,24 +140,35 @@ class Twins:
 
     def evaluate(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
         """Run a function of the module on the device."""
-        with substituted(self._owner, self.state), self.device, _repeatable_convolutions():
-            return function({name: tensor.to(self.device) for name, tensor in batch.items()})
+        try:
+            with substituted(self._owner, self.state), self.device, _repeatable_convolutions():
+                return function({name: tensor.to(self.device) for name, tensor in batch.items()})
+        except UntraceableError as reason:
+            raise RunError(f"a step cannot run on the GPU, because {reason}. Or set net.gpu to false.") from None
 
 
-class DeviceStep:
-    """A step on the twins. On CUDA it is captured whole as a graph, which each call replays.
+class OnDevice(Backend):
+    """A step on a module's device copy. On CUDA it is captured whole as a graph, which each call replays.
 
     `batch` has its inputs on the CPU.
     """
 
-    def __init__(self, name: str, twins: Twins, function: Callable[[Batch], Batch], batch: Batch) -> None:
-        self._name, self._twins, self._function, self._host = name, twins, function, batch
-        self._batch = {key: tensor.to(twins.device, copy=True) for key, tensor in batch.items()}
+    def __init__(
+        self,
+        name: str,
+        device_copy: DeviceCopy,
+        function: Callable[[Batch], Batch],
+        batch: Batch,
+        captures: bool = True,
+    ) -> None:
+        super().__init__(batch)
+        self._name, self._device_copy, self._function = name, device_copy, function
+        self._batch = {key: tensor.to(device_copy.device, copy=True) for key, tensor in batch.items()}
         self.graph: Any = None
-        self.can_be_captured = twins.device.type == "cuda"
+        self.can_be_captured = captures and device_copy.device.type == "cuda"
 
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        for key, host in self._host.items():
+        for key, host in self.batch.items():
             column = columns.get(key)
             if isinstance(column, DeviceColumn):
                 self._batch[key].copy_(column.tensor)
@@ -160,7 +176,10 @@ class DeviceStep:
             if column is not None:
                 host.numpy()[...] = column
             self._batch[key].copy_(host)
-        self._twins.refresh()
+        return self.run()
+
+    def run(self) -> dict[str, np.ndarray]:
+        self._device_copy.refresh()
         if self.can_be_captured and not self.graph:
             self._capture()
         if self.graph:
@@ -170,12 +189,12 @@ class DeviceStep:
         return {key: tensor.cpu().numpy() for key, tensor in self._results.items()}
 
     def _run(self) -> None:
-        results = self._twins.evaluate(self._function, self._batch)
+        results = self._device_copy.evaluate(self._function, self._batch)
         self._results = {key: tensor.detach() for key, tensor in results.items()}
 
     def _capture(self) -> None:
         """`torch.cuda.graph` would use one stream for every graph, and stay on it after a failure."""
-        before = {key: tensor.clone() for key, tensor in self._twins.state.items()}
+        before = {key: tensor.clone() for key, tensor in self._device_copy.state.items()}
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         _graphs.append((self, graph))
         stream.wait_stream(torch.cuda.current_stream())
@@ -195,7 +214,7 @@ class DeviceStep:
             log.warning("%s runs eagerly, because capturing it failed (%s).", self._name, str(error).partition("\n")[0])
         torch.cuda.current_stream().wait_stream(stream)
         for key, tensor in before.items():  # the warm-up has trained
-            self._twins.state[key].copy_(tensor)
+            self._device_copy.state[key].copy_(tensor)
 
 
 @contextmanager

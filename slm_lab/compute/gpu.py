@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from slm_lab.compute import hardware
-from slm_lab.compute.device import DeviceStep, Twins, release_graphs
+from slm_lab.compute.device import DeviceCopy, OnDevice, release_graphs
 from slm_lab.compute.functional import Batch
 from slm_lab.compute.optimizers import SGD, Optimizer
 
@@ -50,12 +50,12 @@ class _Trial(nn.Module):
 
     def change(self, device: torch.device) -> np.ndarray:
         """What one update on this device adds to the weights. It runs as training's steps do."""
-        before, twins = self.optimizer.weights.flat.detach().clone(), Twins(self, device)
+        before, device_copy = self.optimizer.weights.flat.detach().clone(), DeviceCopy(self, device)
         try:
-            DeviceStep("The trial update", twins, self._update, self.batch)({})
+            OnDevice("The trial update", device_copy, self._update, self.batch)({})
         finally:
             release_graphs()
-        twins.fetch()
+        device_copy.fetch()
         return (self.optimizer.weights.flat.detach() - before).numpy()
 
     def _update(self, batch: Batch) -> Batch:

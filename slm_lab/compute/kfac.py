@@ -4,12 +4,18 @@ Convolutions follow Grosse and Martens 2016, arXiv:1602.01407. The trust region 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from slm_lab.compute.optimizers import SGD, Optimizer
+
+
+class KFACHyper(Protocol):
+    stat_decay: Tensor
+    damping: Tensor
+    kl_clip: Tensor
 
 
 class Factor(nn.Module):
@@ -48,8 +54,7 @@ class KFAC(Optimizer):
 
     measured: Tensor
 
-    def __init__(self, modules: Sequence[nn.Module], settings: SGD, max_norm: float | None, hyper: Any) -> None:
-        """`hyper` has the tensors `stat_decay`, `damping` and `kl_clip`."""
+    def __init__(self, modules: Sequence[nn.Module], settings: SGD, max_norm: float | None, hyper: KFACHyper) -> None:
         super().__init__(modules, settings, max_norm)
         parts = dict.fromkeys(part for module in modules for part in module.modules())
         self._layers = [part for part in parts if isinstance(part, nn.Linear | nn.Conv2d)]

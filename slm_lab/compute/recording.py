@@ -7,21 +7,47 @@ made, and no other edit does. Recording takes milliseconds, where an FX graph mu
 import hashlib
 import math
 import threading
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from slm_lab.compute.program import LITERAL, Name, Operation, Program
+from slm_lab.compute.torch_internals import DispatchMode
+from slm_lab.spec.registry import is_users_module
 
 
 class UntraceableError(Exception):
     """A step cannot be compiled. The message completes "it runs eagerly, because"."""
 
+    def __init__(self, reason: str, is_located: bool = False) -> None:
+        super().__init__(reason)
+        self._is_located = is_located
 
-class Watching(TorchDispatchMode):
+    def __str__(self) -> str:
+        """With the line of the user's code that it came from, if there is one."""
+        frames = [
+            f" ({Path(frame.f_code.co_filename).name}, line {line})"
+            for frame, line in traceback.walk_tb(self.__traceback__)
+            if is_users_module(str(frame.f_globals.get("__name__")))
+        ]
+        return super().__str__() + (frames[-1] if frames and not self._is_located else "")
+
+
+class TooLargeError(UntraceableError):
+    """A trace would gain nothing."""
+
+
+def failure_of(work: str, error: Exception) -> UntraceableError:
+    summary = next(iter(str(error).strip().splitlines()), "")
+    failure = UntraceableError(f"{work} it failed ({type(error).__name__}: {summary})")
+    return failure.with_traceback(error.__traceback__)
+
+
+class Watching(DispatchMode):
     """Has `operate` run each of a function's operations, those of its backward pass too."""
 
     _one_at_a_time = threading.RLock()  # torch notes that a mode is on for all threads alike
@@ -50,10 +76,6 @@ class Watching(TorchDispatchMode):
             self._random_state = torch.get_rng_state()
         return self.operate(func, args, kwargs or {})
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes a second
-
 
 class Recording(Watching):
     """Runs `function` on copies of `inputs`. `digest` is its fingerprint, and `used` the positions of those it needs.
@@ -77,7 +99,7 @@ class Recording(Watching):
         self._numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+        if _depends_on_values(func, args):
             raise UntraceableError(f"its Python code depends on a tensor's value ({func})")
         if func is torch.ops.aten.lift_fresh.default:  # a literal, as in torch.tensor([1, 2])
             self._hash.update(repr(args[0].tolist()).encode())
@@ -96,7 +118,7 @@ class Recording(Watching):
             named = {key: self._named(value) for key, value in kwargs.items()}
             self._operations.append(Operation(str(func), self._named(args), named, names))
         if self._room < 0:
-            raise UntraceableError("it is too large")
+            raise TooLargeError("it is too large")
         return result
 
     def _number(self, tensor: Tensor) -> None:
@@ -119,3 +141,10 @@ class Recording(Watching):
             raise UntraceableError("it uses a tensor that is neither a parameter, a buffer nor in the batch")
         order = self._order.setdefault(self._numbers[id(value)], len(self._order))
         return order, value.dtype, tuple(value.shape), value.stride()
+
+
+def _depends_on_values(func: Any, args: Any) -> bool:
+    """Whether it hands a value to Python, or its result's shape depends on one."""
+    if func is torch.ops.aten.index.Tensor:  # only a mask picks an unknown number of entries
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))

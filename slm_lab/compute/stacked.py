@@ -1,15 +1,18 @@
 """One step for many modules of one shape at once, each with its own state."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slm_lab.compute.backends import Backend
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.functional import Batch, Functional
+from slm_lab.compute.python_values import PythonValues
 from slm_lab.compute.step import Columns, Step, as_batch
 from slm_lab.compute.trace import quick_tanh
 
@@ -18,7 +21,7 @@ _graphs: dict[tuple[str, int, bool], tuple[Callable[..., object], list[int]]] = 
 _MOST_GRAPHS = 64
 
 
-class StackedStep:
+class StackedStep(Backend):
     """`function` of one module, traced and then run under `vmap` over `width` places.
 
     `state`, `inputs` and `results` have the place as their first axis. A module's state is copied into a place, and
@@ -38,16 +41,20 @@ class StackedStep:
         """Making its graph counts as the compiler's time, even if not `compiled`."""
         started = time.perf_counter()
         self._single = Functional(name, example_owner, function, as_batch(example))
+        compiler.keep_watch(name, self._single)
+        self._name, self._compiler = name, compiler
+        self._python_values: WeakKeyDictionary[nn.Module, PythonValues] = WeakKeyDictionary()
         holder, arrays = nn.Module(), {}
         for index, (role, tensor) in enumerate(zip(self._single.roles, self._single.arguments, strict=True)):
             holder.register_buffer(
                 str(index), stacked := tensor.expand(width, *tensor.shape).clone(memory_format=torch.contiguous_format)
             )
             arrays[role] = stacked.numpy()
-        self.state, self.inputs, self.results = (
+        self.state, inputs, self.results = (
             {name: array for (role, name), array in arrays.items() if role == wanted}
             for wanted in ("state", "batch", "result")
         )
+        super().__init__({key: torch.from_numpy(array) for key, array in inputs.items()})
         builder = compiler if compiled else compiler.without_builds()
         if (key := (self._single.digest, width, builder.enabled)) not in _graphs:
             if len(_graphs) == _MOST_GRAPHS:
@@ -59,10 +66,24 @@ class StackedStep:
         compiler.seconds += time.perf_counter() - started
 
         def run(_: Batch) -> Batch:
-            stacked_graph(*holder._buffers.values())
+            stacked_graph(*holder.buffers())
             return {}
 
         self._step = Step(f"{name} × {width}", holder, run, {}, builder)
+
+    def require_alike(self, owners: Iterable[nn.Module]) -> None:
+        """Raise UntraceableError unless these modules have the Python values that the step was recorded with."""
+        if not (recorded := self._single.python_values):
+            return
+        for owner in owners:
+            if owner not in self._python_values:
+                values, expected = recorded.of_another(owner), recorded.checksums()
+                for name, checksum in values.checksums().items():
+                    if expected.get(name) != checksum:
+                        self._compiler.refuse_changing(self._name, name)
+                self._python_values[owner] = values
+            if changed := self._python_values[owner].changed():
+                self._compiler.refuse_changing(self._name, changed)
 
     def load(self, place: int, state: Mapping[str, np.ndarray]) -> None:
         for name, stacked in self.state.items():
@@ -72,9 +93,10 @@ class StackedStep:
         for name in self._changed:
             state[name][...] = self.state[name][place]
 
-    def run(self) -> None:
-        self._single.audit()
+    def run(self) -> Columns:
+        self._single.count_call()
         self._step({})
+        return self.results
 
 
 def _pure_graph(function: Functional) -> tuple[Any, list[int]]:

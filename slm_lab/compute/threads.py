@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from slm_lab.compute.torch_internals import NATIVE_LIBRARY
+
 _LOOK_SECONDS = 0.2
 _BUSY_CORES = 0.3  # that others may take from those that the threads need, before the threads stop spinning
 
@@ -90,4 +92,4 @@ def _stop_spinning() -> threading.Event:
 
 def _openmp() -> ctypes.CDLL:
     """The copy that torch has loaded."""
-    return ctypes.CDLL(torch._C.__file__)
+    return ctypes.CDLL(NATIVE_LIBRARY)

@@ -8,10 +8,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
 
 from slm_lab.compute.recording import Watching
+from slm_lab.compute.torch_internals import python_binding, run_plainly, schema_of, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -25,26 +25,24 @@ def quick_tanh(x: Tensor) -> Tensor:
     return 2 * torch.sigmoid(2 * x) - 1 if x.dtype == torch.float32 else NotImplemented
 
 
-def is_built_in(owner: nn.Module) -> bool:
-    """A trace freezes Python values. Other people's code may need them to move, and is traced only to be compiled."""
-    return all(type(part).__module__.startswith(("slm_lab.", "torch.nn.")) for part in owner.modules())
-
-
 class Trace(Watching):
     """Of a function that works in place on its `inputs`. Making it leaves them as they were."""
 
-    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., object], inputs: Sequence[Tensor], rehearses: bool = False) -> None:
+        """One that `rehearses` runs once, so that an operation which cannot be repeated fails here."""
         super().__init__()
         self._calls: list[Callable[[], object]] = []
         before = [tensor.clone() for tensor in inputs]
-        self.watch(function, inputs)
-        for tensor, kept in zip(inputs, before, strict=True):
-            tensor.copy_(kept)
+        try:
+            self.watch(function, inputs)
+            if rehearses:
+                Watching().watch(self.run, [])
+        finally:
+            for tensor, kept in zip(inputs, before, strict=True):
+                tensor.copy_(kept)
 
     def run(self) -> None:
-        with torch._C._InferenceMode(True), torch._C._DisableAutocast():
-            for call in self._calls:
-                call()
+        run_plainly(self._calls)
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.tanh.default and args[0].numel() >= _QUICK_TANH_SIZE and args[0].dtype == torch.float32:
@@ -58,7 +56,9 @@ class Trace(Watching):
 
 
 def _only_views(func: Any, args: Any, result: Any) -> bool:
-    if func._schema.is_mutable or func is aten.lift_fresh.default:  # a literal, which the function may go on to change
+    if (
+        schema_of(func).is_mutable or func is aten.lift_fresh.default
+    ):  # a literal, which the function may go on to change
         return torch.Tag.inplace_view in func.tags
     given = {own.untyped_storage() for own in args if isinstance(own, Tensor)}
     return any(own.untyped_storage() in given for own in tree_leaves(result) if isinstance(own, Tensor))
@@ -76,7 +76,7 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable
     if name in _ARITHMETIC and isinstance(args[1], int | float) and args[0].dtype in (torch.float32, torch.float64):
         args = args[0], args[0].new_tensor(args[1]), *args[2:]  # which torch would do on every call
         func = func.overloadpacket.Tensor_mode if "rounding_mode" in kwargs else func.overloadpacket.Tensor
-    if func._schema.is_mutable:
+    if schema_of(func).is_mutable:
         return partial(getattr(Tensor, name, func), *args, **kwargs)
     if isinstance(result, Tensor) and (into := _out_variant(func)):
         function, key = into
@@ -101,10 +101,10 @@ def _is_constant(func: Any, name: str, args: Any) -> bool:
 def _out_variant(func: Any) -> tuple[Callable[..., object], str] | None:
     """The form of an operation that writes into a given tensor, and the name of that argument."""
     packet = func.overloadpacket
-    signature = [(argument.name, argument.type) for argument in func._schema.arguments]
+    signature = [(argument.name, argument.type) for argument in schema_of(func).arguments]
     for other in (getattr(packet, overload) for overload in packet.overloads()):
-        *given, last = other._schema.arguments or [None]
+        *given, last = schema_of(other).arguments or [None]
         matches = last and last.is_out and [(argument.name, argument.type) for argument in given] == signature
         if matches and torch.Tag.generated not in other.tags:  # a generated one only copies
-            return getattr(torch._C._VariableFunctions, packet.__name__, other), last.name
+            return python_binding(packet.__name__) or other, last.name
     return None

@@ -3,12 +3,15 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from slm_lab.compute.recording import UntraceableError
+from slm_lab.compute.torch_internals import tensor_tables
+from slm_lab.spec.registry import is_users
+from slm_lab.spec.values import is_tensor
 
 
 class FlatWeights(nn.Module):
@@ -68,11 +71,23 @@ class Target(nn.Module):
             live(own).copy_(live(followed))
 
 
-def state_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """All that a module keeps, each storage once: its buffers, and any parameter outside a FlatWeights."""
+def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """A module's buffers, and any parameter outside a FlatWeights. So each storage is there once."""
     flattened = {id(tensor) for part in module.modules() if isinstance(part, FlatWeights) for tensor in part.current()}
     loose = {name: parameter for name, parameter in module.named_parameters() if id(parameter) not in flattened}
     return dict(module.named_buffers()) | loose
+
+
+def state_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """All that a step may read or change: the registered tensors, and those that are plain attributes."""
+    tensors = registered_tensors(module)
+    known = {id(tensor) for tensor in tensors.values()}
+    for prefix, part in module.named_modules():
+        for name, value in vars(part).items() if is_users(type(part)) else ():
+            if is_tensor(value) and value.is_leaf and id(value) not in known:
+                tensors[f"{prefix}.{name}".lstrip(".")] = value
+                known.add(id(value))
+    return tensors
 
 
 @contextmanager
@@ -81,23 +96,34 @@ def substituted(module: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
 
     `torch.func.functional_call` would do, but it does not restore a submodule that has two parents.
     """
-    stand_in = {id(tensor): state[name] for name, tensor in state_tensors(module).items()}
+    stand_in = {
+        id(tensor): state[name].detach().requires_grad_() if tensor.requires_grad else state[name]
+        for name, tensor in state_tensors(module).items()
+        if name in state
+    }
     for part in module.modules():
         if isinstance(part, FlatWeights):
             for parameter, view in zip(part.current(), part.split(stand_in[id(part.flat)]), strict=True):
                 stand_in[id(parameter)] = view.detach().requires_grad_(parameter.requires_grad)
-    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
-    originals = [dict(table) for table in tables]
-    for table in tables:
-        table.update({name: stand_in[id(tensor)] for name, tensor in table.items() if tensor is not None})
+    tables = [table for part in module.modules() for table in (*tensor_tables(part), vars(part))]
+    places = [(table, name, tensor) for table in tables for name, tensor in table.items() if id(tensor) in stand_in]
+    for table, name, tensor in places:
+        table[name] = stand_in[id(tensor)]
     try:
         yield
-        if any(
-            table[name] is not stand_in.get(id(tensor))
-            for table, own in zip(tables, originals, strict=True)
-            for name, tensor in own.items()
-        ):
-            raise UntraceableError("it assigns to a buffer, where it should change it in place")
+        for table, name, tensor in places:
+            if table[name] is not stand_in[id(tensor)]:
+                raise UntraceableError(f"it assigns to the tensor {name}, where it should change it in place")
     finally:
-        for table, own in zip(tables, originals, strict=True):
-            table.update(own)
+        for table, name, tensor in places:
+            table[name] = tensor
+
+
+def leaves_behind(loss: Tensor) -> set[int]:
+    """The identities of the tensors that get a gradient from a loss."""
+    nodes, waiting = set[Node](), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}

@@ -1,6 +1,7 @@
 """Filling a replay memory from recordings."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,14 +22,17 @@ def check_fit(algorithm: Algorithm, recordings: Sequence[Recording]) -> None:
         raise SpecError("a dataset fills one memory, so the agent's bodies need equal spaces and shared weights")
     for recording in recordings:
         recording.require_spaces(algorithm.context.groups[0])
-    steps, room = sum(recording.steps for recording in recordings), algorithm.context.agent.memory.max_size
+    steps, room = (
+        sum(recording.steps for recording in recordings),
+        getattr(algorithm.memory.settings, "max_size", math.inf),
+    )
     if steps > room:
         raise SpecError(f"has {steps:,} transitions, and max_size is {room:,}. Raise max_size, or some would be lost.")
 
 
 def fill(learner: Learner, recordings: Sequence[Recording]) -> None:
     """Hand over every transition as if the learner's first row had made it, before it has made any."""
-    group, size = learner.context.groups[0], learner.largest_block()
+    group, size = learner.context.groups[0], learner.trainer.largest_block()
     env = learner.context.envs[group.e]
     for recording in recordings:
         log.info("Reading %s steps from %s", f"{recording.steps:,}", recording.path)
@@ -44,7 +48,9 @@ def fill(learner: Learner, recordings: Sequence[Recording]) -> None:
             ):
                 transitions["terminated"] |= np.diff(steps.lives) < 0
             for start in range(0, len(steps.rewards), size):
-                learner.take(group.e, {name: column[start : start + size] for name, column in transitions.items()})
+                learner.trainer.take(
+                    group.e, {name: column[start : start + size] for name, column in transitions.items()}
+                )
     learner.progress.transitions = 0
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from slm_lab.env.attributes import Attributes, Snapshot, attribute_names
 from slm_lab.env.base import Resumption
-from slm_lab.env.digests import Digests
 from slm_lab.env.findings import Findings
-from slm_lab.env.members import Path
 from slm_lab.space.seeds import GlobalGenerators
+from slm_lab.storage.attributes.digests import Digests
+from slm_lab.storage.attributes.members import Path
+from slm_lab.storage.attributes.snapshots import Attributes, Snapshot, attribute_names
 
 log = logging.getLogger(__name__)
 

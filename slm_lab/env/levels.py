@@ -3,9 +3,9 @@
 from contextlib import closing
 from typing import Any
 
-from slm_lab.env.attributes import Snapshot, attribute_names
 from slm_lab.env.random_play import RandomPlay, differing_channels
 from slm_lab.env.settings import SteppedSettings
+from slm_lab.storage.attributes.snapshots import Snapshot, attribute_names
 
 _SEED = 0
 

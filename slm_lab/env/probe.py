@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from slm_lab.env.attributes import Snapshot
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.findings import Findings
 from slm_lab.env.random_play import RandomPlay, as_trace, differing_channels
 from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.spec.errors import RunError, SpecError, under
+from slm_lab.storage.attributes.snapshots import Snapshot
 from slm_lab.workers.process import Worker, WorkerError
 from slm_lab.workers.watchdog import Call, Watchdog
 

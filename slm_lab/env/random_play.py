@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -32,7 +32,9 @@ class RandomPlay:
     def __init__(self, settings: SteppedSettings, seed: int) -> None:
         with seeded_globals(seed):
             purpose = Purpose(1, seed, probing=True)
-            self.env: SteppedEnv = ENV_KINDS.find(settings.kind)(settings, 0, Seating({0: None}, {0: None}), purpose)
+            self.env = cast(
+                SteppedEnv, ENV_KINDS.find(settings.kind)(settings, 0, Seating({0: None}, {0: None}), purpose)
+            )
         self._space = AEBSpace(self.env.groups)
         self.env.join(self._space)
         self._seed = self._steps = 0

@@ -8,6 +8,7 @@ from slm_lab.env.levels import differing_level
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.space.seeds import seeded_globals
+from slm_lab.storage.attributes.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Caveats:
     def note_unsaved(self, name: str, state: Any) -> None:
         """`state` is what a checkpoint holds of the agent of this name."""
         if unsaved := sorted(_unsaved(state)):
-            changed = f"{name} had changed its attributes {', '.join(unsaved)}, which its `saved` does not name"
+            changed = f"{name} had changed {', '.join(unsaved)} in its class or its module"
             self.add("inexact_resume", f"{changed}. They start afresh, so the resume is not exact. {_DIFFERS}")
 
     def note_unrepeatable(self, env: Env) -> None:
@@ -83,6 +84,7 @@ def unrepeatable_text(name: str) -> str:
 
 
 def _unsaved(state: Any) -> set[str]:
-    if isinstance(state, dict):
-        return set(state["unsaved"]) if "unsaved" in state and "tensors" in state else _unsaved(list(state.values()))
-    return set().union(*map(_unsaved, state)) if isinstance(state, list) else set()
+    if isinstance(state, dict) and "tensors" in state:  # an algorithm's. Format 1 has no attributes.
+        return set(Snapshot.of(state["attributes"]).lost if state.get("attributes") else state.get("unsaved", ()))
+    parts = state.values() if isinstance(state, dict) else state if isinstance(state, list) else ()
+    return set().union(*map(_unsaved, parts))

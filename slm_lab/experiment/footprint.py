@@ -22,14 +22,14 @@ class Footprint:
     @classmethod
     def of(cls, session: Session) -> "Footprint":
         replays = on_gpu = 0
-        for agent in session.agents:
+        for agent, copy in zip(session.agents, session.device_copies, strict=True):
             memories = (agent.algorithm.learner_of(group)[1].memory for group in agent.groups)
             # Several replays share the agent's budget, so they may not all fill. Only the largest counts.
             largest = max((memory.full_bytes for memory in memories if memory is not None), default=0)
             replays += largest
-            if twins := getattr(agent.algorithm, "twins", None):
-                fits = largest <= REPLAY_SHARE * hardware.gpu_memory(twins.device)[1]
-                on_gpu += 2 * sum(tensor.nbytes for tensor in twins.state.values()) + fits * largest
+            if copy:
+                fits = largest <= REPLAY_SHARE * hardware.gpu_memory(copy.device)[1]
+                on_gpu += 2 * sum(tensor.nbytes for tensor in copy.state.values()) + fits * largest
         return cls(replays, on_gpu + _GPU_OVERHEAD if on_gpu else 0)
 
 

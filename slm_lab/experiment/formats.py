@@ -31,8 +31,22 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         "evaluators": [{"carried": []} for _ in state["envs"]],
     }
     state["session"]["loop"]["carried"] = []
+    state["session"]["compiler"] = {"python_values": {}, "changing": {}}
+    for agent in state["session"]["agents"]:
+        algorithm = agent["algorithm"]
+        for cohort in algorithm.get("cohorts", ()):
+            cohort["pending"] = cohort.pop("inbox")
+        for learner in algorithm["members"].values() if "members" in algorithm else [algorithm]:
+            _gather_trainer(learner["parts"])
     for _, _, log in state["session"]["aeb_space"]:
         log["longest"] = 0
     for track in (track for env in state["envs"] for track in env.get("tracks", ())):
         track |= {"anchored_at": track.get("anchor"), "carried": None}
     return state
+
+
+def _gather_trainer(parts: dict[str, Any]) -> None:
+    """In format 1, a learner held what its trainer holds now."""
+    if {"rewards", "progress", "statistics"} <= parts.keys():
+        training, *targets = ({"latest": count} for count in parts.pop("periods", [0]))
+        parts["trainer"] = {"rewards": parts.pop("rewards"), "pace": {"periods": training}, "target_periods": targets}

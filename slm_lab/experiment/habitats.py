@@ -35,7 +35,7 @@ def for_habitat(spec: Spec) -> Spec:
         return spec
     spec = spec.replace(meta=spec.meta.replace(defaults="classic"))  # its learners live briefly, and start often
     agent, meta, name = spec.agent[0], spec.meta, spec.agent[0].algorithm.name
-    scorable = name == "Random" or getattr(ALGORITHMS.find(name), "shows_policy", False)
+    scorable = ALGORITHMS.find(name).shows_policy
     refusals: list[tuple[object, tuple[Key, ...], str]] = [
         (len(spec.env) > 1, ("env",), "an ecology is scored as a whole, so it must be the only environment"),
         (len(spec.agent) > 1, ("agent",), "an ecology has one agent, and each creature is a body of it"),

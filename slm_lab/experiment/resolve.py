@@ -7,8 +7,9 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from slm_lab.agent.algorithm.off_policy import OffPolicySettings
+from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.context import task_of
+from slm_lab.agent.training.pace import OffPolicySettings
 from slm_lab.compute.hardware import has_cpp_compiler
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.caveats import unrepeatable_text
@@ -191,11 +192,7 @@ def _seconds_lost(spec: Spec, a: int, own: Sequence[Group]) -> float:
     )
     rate = 0 if agent.frozen else agent.algorithm.updates_per_frame(learner_rows(spec, own), agent.episodic) or 0
     rate /= 1 if agent.share_weights else min(max(len(group.slots) for group in own), 8)  # they update together
-    # A recurrent net runs once for each step of a sequence, and twin critics make about three nets' work.
-    passes = (
-        getattr(agent.net, "seq_len", 2)
-        / 2
-        * (3 if agent.algorithm.name == "IQL" or hasattr(agent.algorithm, "policy_delay") else 1)
-    )
-    share = TRACED_SHARE if agent.is_built_in and spec.meta.trace is not False else 1
+    # A recurrent net runs once for each step of a sequence.
+    passes = getattr(agent.net, "seq_len", 2) / 2 * ALGORITHMS.find(agent.algorithm.name).nets_in_an_update
+    share = TRACED_SHARE if spec.meta.trace is not False else 1
     return share * (sum(ticks) * EAGER_TICK + transitions * rate * passes * EAGER_UPDATE)

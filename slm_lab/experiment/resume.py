@@ -26,14 +26,6 @@ log = logging.getLogger(__name__)
 
 _FREE_ENV_KEYS = ("max_frame", "max_generation", "timeout", "clock_speed", "isolation")
 _FREE_MEMORY_KEYS = ("batch_size", "use_cer", "beta_spec", "epsilon")
-_FIXED_ALGORITHM_KEYS = (
-    "name",
-    "num_step_returns",
-    "centralized_critic",
-    "normalize_v_targets",
-    "alpha_init",
-    "alpha_lr",
-)
 # They act only when a net is made.
 _STARTING_KEYS = ("init_fn", "actor_init_std", "critic_init_std", "log_std_init")
 _FREE_SEARCH_KEYS = (
@@ -190,8 +182,8 @@ def _is_free(path: tuple[Key, ...], before: Any, after: Any, earlier: Spec) -> b
             return True
         case ("env", _, key, *_):
             return key in _FREE_ENV_KEYS
-        case ("agent", int(a), "algorithm", key, *_):  # a population and its scores are shaped by every key
-            return key not in _FIXED_ALGORITHM_KEYS and not earlier.agent[a].evolves
+        case ("agent", int(a), "algorithm", key, *_):
+            return earlier.agent[a].algorithm.may_change(str(key))
         case ("agent", _, "memory", key, *_):
             return key in _FREE_MEMORY_KEYS
         case ("agent", _, "net" | "critic_net", "optim_spec", key):

@@ -13,7 +13,7 @@ from slm_lab.agent.agent import Agent, build_algorithm
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.compute.compiler import Compiler
-from slm_lab.compute.device import release_graphs
+from slm_lab.compute.device import DeviceCopy, release_graphs
 from slm_lab.compute.hardware import device_name
 from slm_lab.compute.threads import torch_settings
 from slm_lab.dataset.fill import check_fit, fill
@@ -64,7 +64,7 @@ class Session:
     that may step its environments. `starts` stands in for reading the runs that `init_from` names.
     """
 
-    saved = ("clocks", "aeb_space", "agents", "loop")  # in this order: agents read the clocks
+    saved = ("clocks", "aeb_space", "agents", "loop", "compiler")  # in this order: agents read the clocks
 
     def __init__(
         self,
@@ -159,8 +159,15 @@ class Session:
     @property
     def device(self) -> str:
         """The name of the GPU that any of its agents trains on, or "CPU"."""
-        placed = (own.twins for own in self.algorithms if isinstance(own, Learner) and own.twins)
-        return next((device_name(twins.device) for twins in placed), "CPU")
+        return next((device_name(copy.device) for copy in self.device_copies if copy), "CPU")
+
+    @property
+    def device_copies(self) -> list[DeviceCopy | None]:
+        """For each agent, the GPU's copy of its tensors."""
+        return [
+            algorithm.trainer.steps.device_copy if isinstance(algorithm, Learner) else None
+            for algorithm in self.algorithms
+        ]
 
     def weights(self) -> Columns:
         """All that the agents have learned."""

@@ -17,6 +17,7 @@ from slm_lab.experiment.journal import Journal
 from slm_lab.experiment.session import Session
 from slm_lab.experiment.signals import deferred_interrupts
 from slm_lab.rollout.evaluation import score_bodies
+from slm_lab.rollout.policy_check import require_faithful_policy
 from slm_lab.rollout.saved_agent import pack_agent
 from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import GlobalGenerators, derive_seed, seeded_globals
@@ -174,6 +175,9 @@ class Training:
             for env, evaluator in zip(session.envs, session.evaluators, strict=True):
                 evaluator.close()
                 self.caveats.note_levels(env, evaluator)
+            session.compiler.audit()
+            for algorithm, copy in zip(session.algorithms, session.device_copies, strict=True):
+                require_faithful_policy(algorithm, on_gpu=copy is not None)
         self.journal.write_habitat(closing=True)
         self.journal.warn_of_unseen_keys()
         if habitat and habitat.extinct:

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from slm_lab.agent.algorithm.random import Random
+from slm_lab.agent.blocks import AlgorithmSettings
 from slm_lab.agent.context import Context
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
 from slm_lab.rollout.allowance import Allowance
@@ -19,7 +20,7 @@ def random_returns(env: Env, purpose: Purpose, allowance: Allowance) -> list[tup
 
     It plays 100 episodes, or fewer if they take 10,000 steps or more than an evaluation's `allowance`.
     """
-    player = Random(None, Context.empty())
+    player = Random(AlgorithmSettings(name="Random"), Context.empty())
     players = dict.fromkeys(env.seating.counts, player)
     # Without seats, one body stands for all.
     has_seats = ENV_KINDS.find(env.settings.kind).has_seats

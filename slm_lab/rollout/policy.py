@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slm_lab.agent.agent import Agent
+from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.start import pick_bodies
 from slm_lab.env.info import InfoReader
@@ -22,12 +23,17 @@ from slm_lab.storage.saved_run import SavedRun
 class Policy:
     """One body's greedy policy. It keeps stacked frames and recurrent state: call `reset` between episodes."""
 
-    def __init__(self, saved: dict[str, Any], packed: dict[str, Any], index: int) -> None:
-        """`saved` is the agent, `packed` the body's group, and `index` its place there."""
+    def __init__(
+        self, saved: dict[str, Any], packed: dict[str, Any], index: int, live: Algorithm | None = None
+    ) -> None:
+        """`saved` is the agent, `packed` the body's group, and `index` its place there.
+
+        A `live` algorithm acts in place of one that is built from `saved`.
+        """
         self._source = saved, packed, index
         self.group = group = stand_in(saved["a"], packed, [packed["slots"][index]])
         self.observation_space, self.action_space = group.states.space, group.actions.space
-        _, self.learner = unpack_agent(saved, group, float32=True).learner_of(group)
+        _, self.learner = (live or unpack_agent(saved, group, float32=True)).learner_of(group)
         space = AEBSpace([group])
         self._agent, self._states = (
             Agent(self.learner, group.a, space, stream(0), greedy=True),

@@ -109,7 +109,9 @@ def unpack_agent(
     agent = AgentSettings.parse(block)
     groups = [only] if only and not agent.share_weights else [stand_in(saved["a"], own) for own in saved["groups"]]
     envs = {own["e"]: _Scaling(own["normalize_obs"]) for own in saved["groups"]}
-    context = Context(agent.timed(1), agent, groups, envs, [Clock(1)], 0, Compiler(False, traces))
+    context = Context(
+        agent.timed(1), agent, groups, envs, [Clock(1)], 0, Compiler(False, traces, quiet=True), is_playback=True
+    )
     with seeded_globals(0), torch.inference_mode(False):
         algorithm = build_algorithm(context)
     algorithm.load_weights(saved["weights"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.context import Context
-from slm_lab.agent.evolution.base import Controller, Genomes
+from slm_lab.agent.evolution.base import Controller, EvolutionSettings, Genomes
 from slm_lab.compute.threads import torch_settings
 from slm_lab.env.base import Env, EnvSettings, Purpose
 from slm_lab.rollout.allowance import Allowance
@@ -38,7 +38,7 @@ class Rules:
     """All that stays the same from one generation to the next."""
 
     a: int  # the agent that evolves
-    settings: Any  # of its algorithm
+    settings: EvolutionSettings  # of its algorithm
     controller: type[Controller]
     tasks: list[Task]
     others: dict[int, dict[str, Any]]  # the packed agents that it shares a game with
@@ -65,6 +65,8 @@ class Outcome(NamedTuple):
 
 class Cohort(Algorithm):
     """Acts for the individuals of one chunk. In a game with seats, the one individual has all of its agent's."""
+
+    settings: EvolutionSettings
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules.settings, Context.empty())

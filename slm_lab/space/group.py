@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from slm_lab.space.actions import ActionCodec
+from slm_lab.space.actions import ActionCodec, draw_into
 from slm_lab.space.assembly import Assembler
 from slm_lab.space.clock import Clock
 from slm_lab.space.observations import StateCodec
@@ -64,6 +64,10 @@ class Group:
     @cached_property
     def assembler(self) -> Assembler:
         return Assembler(self.rows, self.first_row)
+
+    def draw_actions(self, rng: np.random.Generator) -> None:
+        """Give every row a random legal action."""
+        draw_into(self.rows.action, self.actions, self.rows.percept.get("mask"), rng)
 
     def after_reset(self) -> None:
         if self.stack:

@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from gymnasium import spaces
@@ -11,7 +11,11 @@ from gymnasium import spaces
 from slm_lab.space.leaves import Path, choices, leaves, pick
 from slm_lab.spec.errors import RunError, SpecError
 
-MASK = "action_mask"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, "Tensor")
+MASK, _APPENDED = "action_mask", "action"
 ByteScaling = Literal["images", "all", "none"]  # which uint8 Boxes nets see divided by their upper bound
 Normalizing = bool | Literal["vectors"]  # which features are standardised: all, none, or all but images and choices
 
@@ -43,6 +47,11 @@ class Part:
     def highest(self) -> int:
         """For bytes, their upper bound. For any other part, 0."""
         return _highest(self.space)
+
+    @property
+    def key(self) -> str:
+        """Its keys or indices, joined by dots."""
+        return ".".join(map(str, self.path)) or "observation"
 
     @property
     def name(self) -> str:
@@ -118,6 +127,27 @@ class StateCodec:
         codec = copy.copy(self)
         codec.frames, codec.appended, codec.replayed = frames or self.frames, appended, replayed
         return codec
+
+    def feature_parts(self, features: Array) -> dict[str, Array]:
+        """Each part of what a net sees, of shape [N, width], by its key. With several frames, axis 1 is theirs."""
+        frames = features[:, : self.frames * self.frame_width].reshape(features.shape[0], self.frames, -1)
+        leading = (features.shape[0], self.frames) if self.frames > 1 else (features.shape[0],)
+        parts = {part.key: frames[:, :, part.start : part.stop].reshape(*leading, *part.shape) for part in self.parts}
+        if self.appended:
+            parts[_APPENDED + "_" * (_APPENDED in parts)] = features[:, -self.appended :]
+        return parts
+
+    def stored_parts(self, states: np.ndarray) -> dict[str, np.ndarray]:
+        """The same for states as a memory gets them, which nothing has scaled."""
+        if self._direct:
+            return {self.parts[0].key: states}
+        floats, parts = self.float_entries(states), {}
+        for part in self.parts:
+            entries = (
+                floats[..., part.start : part.stop] if part.start < self.floats else self.byte_entries(states, part)
+            )
+            parts[part.key] = entries.reshape(*states.shape[:-1], *part.shape)
+        return parts
 
     def float_entries(self, states: np.ndarray) -> np.ndarray:
         """A view of the float32 entries of some states."""

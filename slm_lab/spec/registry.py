@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from slm_lab.spec.credentials import named_strings
 from slm_lab.spec.errors import SpecError, show, suggest, under
 from slm_lab.spec.settings import Settings
+
+Component = TypeVar("Component")
 
 
 class UserImportError(Exception):
@@ -61,15 +63,15 @@ def import_object(reference: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Registry:
+class Registry(Generic[Component]):
     """The components of one kind. Each is a class with a `Settings` model, imported when first named."""
 
     kind: str
-    base: type
+    base: type[Component]
     built_in: Mapping[str, str]
     key: str = "name"
 
-    def find(self, name: object) -> Any:
+    def find(self, name: object) -> type[Component]:
         if not isinstance(name, str):
             raise SpecError(f"should be the name of the {self.kind}, got {show(name)}")
         if name not in self.built_in and ":" not in name:
@@ -90,5 +92,22 @@ class Registry:
         if self.key not in block:
             raise SpecError(f"this key is required. Choose from: {', '.join(self.built_in)}.", self.key)
         with under(self.key):
-            component = self.find(block[self.key])
+            component: Any = self.find(block[self.key])
         return component.Settings.parse(block)
+
+
+_LIBRARIES = {"slm_lab", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
+
+
+def is_users_module(name: str) -> bool:
+    return name.partition(".")[0] not in _LIBRARIES
+
+
+def is_users(kind: type) -> bool:
+    """Whether a class is someone's own, and not the lab's, torch's or Python's."""
+    return is_users_module(kind.__module__)
+
+
+def is_overridden(kind: type, *methods: str) -> bool:
+    """Whether a user's class has its own version of any of these methods."""
+    return any(is_users(ancestor) and name in vars(ancestor) for ancestor in kind.__mro__ for name in methods)

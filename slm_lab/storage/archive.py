@@ -10,10 +10,11 @@ import numpy as np
 import safetensors.numpy
 
 from slm_lab.spec.errors import SpecError
+from slm_lab.spec.values import decode, encode
 from slm_lab.storage.files import write_atomically
 
 FORMAT = 2
-_ARRAY = "$array"
+_ARRAY, _PAIRS = "$array", "$pairs"
 
 
 class DamagedError(SpecError):
@@ -34,6 +35,8 @@ def checksum(data: bytes) -> str:
 
 def split(tree: Any, keep: Callable[[str, Any], Any], path: str = "") -> Any:
     """The tree as JSON. In place of each array stands what `keep(path, array)` returns."""
+    if isinstance(tree, dict) and not all(type(key) is str for key in tree):  # JSON would make strings of them
+        return {_PAIRS: [[encode(key), split(value, keep, f"{path}/{key!r}")] for key, value in tree.items()]}
     if isinstance(tree, dict):
         return {key: split(value, keep, f"{path}/{key}") for key, value in tree.items()}
     if isinstance(tree, list):
@@ -43,6 +46,8 @@ def split(tree: Any, keep: Callable[[str, Any], Any], path: str = "") -> Any:
 
 def merge(document: Any, fetch: Callable[[Any], Any]) -> Any:
     """The reverse of `split`."""
+    if isinstance(document, dict) and _PAIRS in document:
+        return {decode(key): merge(value, fetch) for key, value in document[_PAIRS]}
     if isinstance(document, dict):
         return fetch(document[_ARRAY]) if _ARRAY in document else {k: merge(v, fetch) for k, v in document.items()}
     return [merge(value, fetch) for value in document] if isinstance(document, list) else document

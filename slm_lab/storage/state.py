@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from slm_lab.spec.errors import RunError
+
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -49,6 +51,11 @@ def capture(part: Any) -> Any:
         return [capture(value) for value in part]
     if hasattr(part, "get_state"):
         return capture(part.get_state())
+    if not hasattr(part, "saved"):
+        advice = (
+            "Give numbers, strings, numpy arrays, lists and dicts. Or remove the method, to have all attributes saved."
+        )
+        raise RunError(f"a get_state method gives a {type(part).__name__}, which cannot be saved. {advice}")
     return {name: capture(getattr(part, name)) for name in part.saved}
 
 
@@ -70,8 +77,12 @@ def restore(part: Any, tree: Any) -> Any:
     elif hasattr(part, "set_state"):
         part.set_state(tree)
     elif hasattr(part, "saved"):
-        for name in part.saved:
-            setattr(part, name, restore(getattr(part, name), tree[name]))
+        restore_attributes(part, {name: tree[name] for name in part.saved})
     else:
         return tree
     return part
+
+
+def restore_attributes(holder: object, trees: dict[str, Any]) -> None:
+    for name, tree in trees.items():
+        setattr(holder, name, restore(getattr(holder, name, None), tree))

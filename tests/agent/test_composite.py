@@ -9,6 +9,7 @@ import torch
 import slm_lab
 from slm_lab.agent.composite.base import by_label
 from slm_lab.agent.composite.batching import Batcher
+from slm_lab.agent.training.trainer import Trainer
 from slm_lab.spec.settings import with_defaults
 from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, session_of
 
@@ -119,7 +120,7 @@ def test_the_batched_step_gives_what_each_learner_would_alone(name, monkeypatch,
     together = play(spec)
     assert "body by body" not in caplog.text and "eagerly" not in caplog.text
     monkeypatch.setattr(Batcher, "_new_step", lambda *_: None)
-    monkeypatch.setattr(slm_lab.Learner, "largest_block", lambda _: 1)
+    monkeypatch.setattr(Trainer, "largest_block", lambda _: 1)
     alone = play(with_defaults(spec, {"meta": {"compile": False}}))
     assert algorithm_of(alone).updates == algorithm_of(together).updates >= 6
     for key, expected in alone.weights().items():
@@ -136,7 +137,7 @@ def test_bodies_that_fall_out_of_step_still_train_together_on_all_that_they_saw(
     assert set(widths) == {8}
     [cohort] = algorithm_of(session)._cohorts.values()
     taken = sum(member.progress.transitions for member in cohort.members)
-    assert taken + cohort.inbox.count.sum() == session.clocks[0].frame
+    assert taken + cohort.pending.count.sum() == session.clocks[0].frame
 
 
 def test_each_new_life_starts_with_new_weights_and_no_experience():

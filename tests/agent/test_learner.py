@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from slm_lab import RunError, SpecError
+from slm_lab.agent.rollouts import Rollout
 from slm_lab.compute.step import as_batch
 from slm_lab.compute.weights import Target
 from tests.support import advance, algorithm_of, blocks, play, session_of
@@ -24,7 +25,7 @@ def catch_up(session, frame):
     advance(session, frame)
     algorithm = algorithm_of(session)
     algorithm.learn = lambda: None
-    algorithm.train_now()
+    algorithm.trainer.train()
     return algorithm
 
 
@@ -72,16 +73,16 @@ def test_each_q_target_takes_only_legal_actions(name, expected):
 def test_before_any_update_training_sees_the_policy_that_acted(net):
     agent = {"algorithm": {"time_horizon": 1000}, "net": net | {"actor_init_std": 3}}
     ppo = algorithm_of(play(blocks("PPO", "CartPole-v1", 403, num_envs=8, agent=agent)))
-    rollout = ppo.sample()
+    rollout = Rollout(ppo, ppo.sample())
     assert rollout["terminated"].sum() > 4
-    for minibatch in ppo.minibatches(ppo.training_columns(rollout, log_prob=rollout["log_prob"]), 32):
+    for minibatch in rollout.minibatches(rollout.for_update(log_prob=rollout["log_prob"]), 32, 1):
         batch = as_batch(minibatch)
         torch.testing.assert_close(ppo.actor(batch).log_prob(batch["action"]), batch["log_prob"], atol=1e-5, rtol=0)
 
 
 def test_one_episode_leaves_no_trace_in_the_next():
     ppo = algorithm_of(play(blocks("PPO", frames=12, agent={"net": RNN})))
-    batch = as_batch(ppo.training_columns(ppo.sample()))
+    batch = as_batch(Rollout(ppo, ppo.sample()).for_update())
     before = ppo.critic(batch)
     batch["state"][:3] += 5
     changed = ppo.critic(batch) != before
@@ -107,11 +108,12 @@ def test_cells_agree_with_torch(cell):
 def test_a_gradient_summed_over_pieces_is_that_of_the_whole_batch():
     agent = {"algorithm": {"training_frequency": 1000}, "net": {"optim_spec": {"name": "SGD", "lr": 1.0}}}
     reinforce = algorithm_of(play(blocks("Reinforce", frames=600, agent=agent)))
-    columns = reinforce.training_columns(reinforce.sample(), advantage=np.linspace(-1, 2, 600))
+    rollout = Rollout(reinforce, reinforce.sample())
+    columns = rollout.for_update(advantage=np.linspace(-1, 2, 600))
     batch, weights = as_batch(columns), reinforce.optimizers[0].weights
     loss = -(batch["advantage"] * reinforce.actor(batch).log_prob(batch["action"])).mean()
     expected = weights.flat - torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights.current())])
-    reinforce.optimize_on_all(columns)
+    rollout.optimize_on_all(columns)
     torch.testing.assert_close(weights.flat, expected)
     assert reinforce.updates == 1
 

@@ -39,8 +39,8 @@ def test_compiled_traced_and_eager_agree(name, caplog, tmp_path):
         play(blocks(name, frames=128, num_envs=4, meta={"compile": compiles, "trace": traces}, **keys), frames)
         for compiles, traces, frames in [(False, False, 1), (False, False, 128), (False, True, 128), (True, False, 128)]
     )
-    assert all(step.is_traced for step in algorithm_of(traced)._update_steps.values())
-    assert not any(step.is_traced for step in algorithm_of(eager)._update_steps.values())
+    assert all(step.is_traced for step in algorithm_of(traced).trainer.steps.updates.values())
+    assert not any(step.is_traced for step in algorithm_of(eager).trainer.steps.updates.values())
     assert len(compiled.compiler.compiled_steps) >= (1 if name in OFFLINE else 2)  # those never act while they train
     assert "eagerly" not in caplog.text
     assert algorithm_of(eager).updates == algorithm_of(compiled).updates >= 2

@@ -1,4 +1,4 @@
-"""The GPU path. Without a GPU, its twins are tested in other memory on the CPU, and on the meta device."""
+"""The GPU path. Without a GPU, its copies are tested in other memory on the CPU, and on the meta device."""
 
 import gc
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ import torch
 
 import slm_lab
 from slm_lab.compute import gpu, hardware
-from slm_lab.compute.device import DeviceColumn, DeviceStep, Twins, release_graphs
+from slm_lab.compute.device import DeviceColumn, DeviceCopy, OnDevice, release_graphs
 from slm_lab.experiment.footprint import Footprint, sessions_at_once
 from slm_lab.spec.settings import with_defaults
 from tests.compute.test_compiled_agrees import CASES
@@ -37,25 +37,25 @@ def test_it_trains_as_the_cpu_does(name, device, caplog):
 
     here, there = trained(False), trained(True)
     learner, tolerance = algorithm_of(there), 1e-6 if device == "cpu" else 2e-3
-    assert learner.twins
-    assert not algorithm_of(here).twins
+    assert learner.trainer.steps.device_copy
+    assert not algorithm_of(here).trainer.steps.device_copy
     assert "eagerly" not in caplog.text
     assert learner.updates >= 2
     for key, expected in here.weights().items():
         np.testing.assert_allclose(there.weights()[key], expected, atol=tolerance, rtol=tolerance, err_msg=key)
-    for step in (*learner._update_steps.values(), there.aeb_space.groups[0].actor._run.__self__):
-        results = Twins(learner, torch.device("meta")).evaluate(step._function, step._batch)
+    for step in (*learner.trainer.steps.updates.values(), there.aeb_space.groups[0].actor._run.__self__):
+        results = DeviceCopy(learner, torch.device("meta")).evaluate(step._function, step._batch)
         assert all(result.is_meta for result in results.values())  # so no tensor of the CPU took part
 
 
 def test_ppo_takes_its_minibatches_on_the_device(device, monkeypatch):
-    kinds, call = set(), DeviceStep.__call__
+    kinds, call = set(), OnDevice.__call__
 
     def noting(step, columns):
         kinds.update(map(type, columns.values()) if "advantage" in columns else ())
         return call(step, columns)
 
-    monkeypatch.setattr(DeviceStep, "__call__", noting)
+    monkeypatch.setattr(OnDevice, "__call__", noting)
     play(blocks("PPO", frames=128, num_envs=4, **with_defaults({"agent": {"net": {"gpu": True}}}, CASES["PPO"])))
     assert kinds == {DeviceColumn}
 
@@ -68,7 +68,7 @@ def test_it_resumes_exactly_and_its_policy_loads_on_the_cpu(device, tmp_path, no
     finished(spec(100), tmp_path / "resumed")
     slm_lab.Trial.resume(tmp_path / "resumed", {"env.max_frame": 200}).run()
     assert outcome(tmp_path / "resumed") == finished(spec(200), tmp_path / "whole")
-    assert not slm_lab.load_policy(tmp_path / "whole").learner.twins
+    assert not slm_lab.load_policy(tmp_path / "whole").learner.trainer.steps.device_copy
 
 
 @pytest.mark.parametrize(
@@ -76,14 +76,14 @@ def test_it_resumes_exactly_and_its_policy_loads_on_the_cpu(device, tmp_path, no
     [
         ("PPO", {}, False, ""),
         ("SoftActorCritic", {"memory": {"batch_size": 256}, "net": {"hid_layers": [256, 256]}}, True, ""),
-        ("ACKTR", {"net": {"gpu": True}}, False, "K-FAC"),
+        ("ACKTR", {"net": {"gpu": True}}, False, "ACKTR does part of its work there"),
         ("PPO", {"net": {"gpu": True}, "share_weights": False}, False, "weights for each body"),
         ("PPO", {"net": {"gpu": True, "optim_spec": {"name": "Adagrad"}}}, False, "torch's own"),
     ],
 )
 def test_it_is_used_where_it_helps_and_can_be(name, agent, placed, notice, device, caplog):
-    learner = algorithm_of(play(blocks(name, frames=1, agent=agent)))
-    assert bool(getattr(learner, "twins", None)) == placed
+    session = play(blocks(name, frames=1, agent=agent))
+    assert any(session.device_copies) == placed
     assert notice in caplog.text if notice else "CPU" not in caplog.text
 
 
@@ -96,7 +96,7 @@ def test_a_gpu_that_cannot_make_an_update_as_the_cpu_does_is_not_used(fault, mon
     monkeypatch.setattr(hardware, "cuda_device", lambda: faulty)
     monkeypatch.setattr(gpu._Trial, "change", lambda trial, on: change(trial, on) * (1.1 if on == faulty else 1))
     session = session_of(blocks("SoftActorCritic", agent=WIDE))
-    assert not algorithm_of(session).twins and session.spec.agent[0].net.gpu is False
+    assert not algorithm_of(session).trainer.steps.device_copy and session.spec.agent[0].net.gpu is False
     assert f"a trial update on it {fault}" in caplog.text
 
 
@@ -115,7 +115,7 @@ def test_the_precision_that_the_user_has_set_stays(device, request):
     convolutions, seen = torch.backends.cudnn.conv, []
     request.addfinalizer(partial(setattr, convolutions, "fp32_precision", convolutions.fp32_precision))
     convolutions.fp32_precision = "ieee"
-    twins = Twins(torch.nn.Linear(1, 1), torch.device(device))
+    twins = DeviceCopy(torch.nn.Linear(1, 1), torch.device(device))
     twins.evaluate(lambda _: seen.extend([convolutions.fp32_precision, torch.backends.cudnn.deterministic]), {})
     assert seen == ["ieee", True] and not torch.backends.cudnn.deterministic
 
@@ -157,7 +157,7 @@ def test_a_capture_has_its_own_stream_and_no_collection_and_its_graph_lives_unti
     for name, stand_in in {"Stream": cuda.Stream, "CUDAGraph": cuda.CUDAGraph, "stream": on_stream}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "current_stream", cuda.current_stream)
-    step = DeviceStep("step", Twins(torch.nn.Linear(1, 1), torch.device("cpu")), dict, {"x": torch.ones(1)})
+    step = OnDevice("step", DeviceCopy(torch.nn.Linear(1, 1), torch.device("cpu")), dict, {"x": torch.ones(1)})
     step.can_be_captured = True
     assert step({})["x"] == 1
     assert collecting == [(False, 1)] and gc.isenabled() and not streams

@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-from slm_lab import RunError
 from slm_lab.compute import build
 from slm_lab.compute.compiler import Compiler, cache_folder
 from slm_lab.compute.recording import Recording
@@ -47,9 +46,8 @@ def test_a_compiled_step_its_cache_and_its_guards(monkeypatch, tmp_path, caplog)
     assert step({"x": transposed})["total"].tolist() == owner.total.tolist() == [0, 4, 8]
 
     owner.scale = 3.0
-    with pytest.raises(RunError, match="Python value that has changed"):
-        for _ in range(10):
-            step(EXAMPLE)
+    assert step(EXAMPLE)["total"].tolist() == [0, 7, 14]
+    assert "reads the Python value scale (test_step.py, line 2" in caplog.text
 
     forbid_builds(monkeypatch)
     assert make(Accumulator())[1].compiled_steps == {"add"}
@@ -96,7 +94,11 @@ def _assign(owner, batch):
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [(_branch, "depends on a tensor's value"), (_foreign, "neither a parameter"), (_assign, "assigns to a buffer")],
+    [
+        (_branch, "depends on a tensor's value"),
+        (_foreign, "neither a parameter"),
+        (_assign, "assigns to the tensor total"),
+    ],
 )
 def test_what_would_compile_wrongly_runs_eagerly_and_says_why(function, reason, monkeypatch, caplog):
     forbid_builds(monkeypatch)

@@ -1,4 +1,4 @@
-"""A trace computes what its function would, and stands in only for the lab's own code."""
+"""A trace computes what its function would."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import slm_lab
-from slm_lab.agent.algorithm.ppo import PPO
 from slm_lab.compute import trace
 from tests.support import algorithm_of, blocks, play, session_of
 
@@ -54,7 +53,7 @@ def test_random_draws_are_made_anew():
 
 
 def traced_steps(session):
-    return [step.is_traced for step in algorithm_of(session)._update_steps.values()]
+    return [step.is_traced for step in algorithm_of(session).trainer.steps.updates.values()]
 
 
 @pytest.mark.parametrize(
@@ -66,22 +65,6 @@ def test_it_is_the_default_but_for_compile_false(meta, traces):
     assert traced_steps(session) == [traces]
     assert session_of(session.spec.to_json()).meta.trace == traces
     assert not slm_lab.Session(slm_lab.Spec.parse(spec), dev=True).meta.trace
-
-
-class Counting(PPO):
-    calls = 0
-
-    def update(self, batch):
-        self.calls += 1
-        return super().update(batch)
-
-
-def test_other_peoples_code_runs_every_time(monkeypatch):
-    monkeypatch.setattr("__main__.Counting", Counting, raising=False)
-    spec = blocks("PPO", "CartPole-v1", 64, meta={"trace": True})
-    spec["agent"]["algorithm"]["name"] = "__main__:Counting"
-    session = play(spec)
-    assert algorithm_of(session).calls == algorithm_of(session).updates > 0
 
 
 def test_a_large_step_is_not_traced(monkeypatch):

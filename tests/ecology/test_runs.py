@@ -1,18 +1,17 @@
 """The ecology in the lab: learners that come and go, its tables, resuming, searching and showing."""
 
 import json
-from types import SimpleNamespace
 
 import imageio.v2 as imageio
 import numpy as np
 import pandas as pd
 import pytest
+from slm_lab.agent.algorithm.on_policy import OnPolicy
+from slm_lab.agent.composite.stock import Stock
 from typer.testing import CliRunner
 
 import slm_lab
-from slm_lab.agent.algorithm.on_policy import OnPolicy
 from slm_lab.agent.composite.batching import Batcher
-from slm_lab.agent.composite.stock import Stock
 from slm_lab.cli.main import app
 from slm_lab.compute.compiler import Compiler
 from slm_lab.env.ecology.env import EcologyEnv
@@ -139,7 +138,7 @@ def test_a_newborn_gets_new_weights_or_one_of_a_pool_and_a_recycled_learner_is_a
     }
     spec = ecology("PPO", agent=with_defaults(TINY, scaled) | {"init_pool": 3}, normalize_obs=True, **BUSY)
     pooled, recycling = starts_of(spec, 60)
-    assert len(set(pooled.values())) == len(algorithm_of(recycling)._stocks) == 3
+    assert len(set(pooled.values())) == len(algorithm_of(recycling)._initial_states) == 3
     monkeypatch.setattr(Stock, "renew", lambda *_: False)
     np.testing.assert_equal(starts_of(spec, 60)[1].weights(), recycling.weights())
 
@@ -163,7 +162,7 @@ def test_a_birth_asks_for_no_step_that_the_founders_did_not(batched, monkeypatch
 
     def load(compiler, name, functional):
         asked.append(functional.digest)
-        return SimpleNamespace(run=lambda given: functional(*given))
+        return lambda given: functional(*given)
 
     monkeypatch.setattr(Compiler, "load", load)
     monkeypatch.setattr("slm_lab.experiment.resolve.has_cpp_compiler", lambda: True)

@@ -229,15 +229,6 @@ def test_episodes_that_cannot_come_back_end_as_truncated_and_it_is_said(name, tm
     assert np.flatnonzero(~goes_on).tolist() == [4, 6, 11]
 
 
-def test_a_users_numbers_and_generators_resume_and_what_does_not_is_named(tmp_path, monkeypatch, caplog):
-    spec = blocks("tests.components:Counting", "CartPole-v1", 300)
-    stop_at(100, session_of(spec, tmp_path / "run").run, monkeypatch)
-    [entry] = slm_lab.Trial.resume(tmp_path / "run").run()["sessions"]
-    assert outcome(tmp_path / "run") == finished(spec, tmp_path / "whole")
-    assert entry["caveats"]["inexact_resume"] in caplog.text
-    assert "Counting had changed its attributes history, which" in caplog.text
-
-
 def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     run = Path(__file__).with_name("format_1")
     summary = json.loads((run / "summary.json").read_text())

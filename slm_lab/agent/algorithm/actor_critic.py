@@ -1,11 +1,28 @@
 """Advantage actor-critic, A2C (Mnih et al. 2016, arXiv:1602.01783)."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from slm_lab.agent.algorithm.advantage import AdvantageLearner, AdvantageSettings
+from slm_lab.agent.algorithm.advantage import (
+    ADVANTAGE_DEFAULTS,
+    AdvantageHyper,
+    AdvantageSettings,
+    ValueScale,
+    check_critic,
+    explained_variance,
+)
+from slm_lab.agent.algorithm.learner import TARGET_KEYS, Learner
+from slm_lab.agent.blocks import AgentBlocks
+from slm_lab.agent.context import Context
+from slm_lab.agent.distributions import decide
+from slm_lab.agent.net.heads import PolicyNet, ValueNet, policy_and_value
+from slm_lab.agent.returns import (
+    generalized_advantage,
+    n_step_advantage,
+)
+from slm_lab.agent.rollouts import Rollout
 from slm_lab.compute.step import Batch
 from slm_lab.space.rows import Columns
 from slm_lab.spec.settings import Count, Fraction, with_defaults
@@ -39,30 +56,66 @@ class ActorCriticSettings(AdvantageSettings):
         return None if episodic else 1 / (self.horizon * rows)
 
 
-class ActorCritic(AdvantageLearner):
-    Settings = ActorCriticSettings
-    defaults = with_defaults(
-        AdvantageLearner.defaults, {"net": {"optim_spec": {"name": "RMSprop", "lr": 7e-4, "eps": 1e-5}}}
-    )
+class ActorCritic(Learner):
+    Settings: ClassVar[type[ActorCriticSettings]] = ActorCriticSettings
+    settings: ActorCriticSettings
+    hyper: AdvantageHyper
+    defaults = with_defaults(ADVANTAGE_DEFAULTS, {"net": {"optim_spec": {"name": "RMSprop", "lr": 7e-4, "eps": 1e-5}}})
+    on_policy = has_critic = shows_policy = True
+    unread_net_keys = TARGET_KEYS
+    transient = ("value_scale",)  # `statistics` has it
+
+    def __init__(self, settings: ActorCriticSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.actor = PolicyNet(self.make_net(), context.actions)
+        shared, centralized = self.net_settings.shared, settings.centralized_critic
+        self.critic = ValueNet(self.actor.net if shared else self.make_net(critic=True, centralized=centralized))
+        self.make_optimizers()
+        self.value_loss = self.critic_settings.loss_spec.build()
+        self.value_scale = self.statistics["targets"] = ValueScale(settings.normalize_v_targets)
+        self.noise_size, self.sums_gradients = self.actor.outputs, self.memory.whole_episodes
+
+    @classmethod
+    def check_settings(cls, agent: AgentBlocks) -> None:
+        super().check_settings(agent)
+        check_critic(agent)
+
+    def make_optimizers(self) -> None:
+        if self.context.agent.critic_net:
+            self.make_optimizer(self.actor)
+            self.make_optimizer(self.critic, critic=True)
+        else:
+            self.make_optimizer(self.actor, self.critic)
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
-        return self.choose(self.actor(batch), noise)
+        return decide(self.actor(batch), noise)
+
+    def value_of(self, batch: Batch) -> Tensor:
+        return self.critic(batch)
 
     def learn(self) -> None:
-        self.optimize_on_all(self.next_columns())
+        rollout = Rollout(self, self.sample())
+        rollout.optimize_on_all(self.with_advantages(rollout))
 
-    def next_columns(self) -> Columns:
-        settings, rollout = self.settings, self.sample()
-        estimates = self.estimate(rollout, settings.lam, settings.num_step_returns)
-        advantage = estimates["advantage"]
+    def with_advantages(self, rollout: Rollout) -> Columns:
+        settings = self.settings
+        value, next_value = self.value_scale.to_returns(rollout.values_and_next_values(self.value_of))
+        sequence = rollout["reward"], value, next_value, rollout["terminated"], rollout["cut"], settings.gamma
+        if settings.lam is None and settings.num_step_returns:
+            advantage = n_step_advantage(*sequence, settings.num_step_returns)
+        else:
+            advantage = generalized_advantage(*sequence, 1.0 if settings.lam is None else settings.lam)
+        self.record(**explained_variance(advantage, advantage + value))
+        target = self.value_scale.to_targets(advantage + value)
         if settings.normalize_advantages and len(advantage) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        return self.training_columns(rollout, advantage=advantage, value_target=estimates["value_target"])
+        return rollout.for_update(advantage=advantage, value_target=target)
 
     def update(self, batch: Batch) -> Batch:
-        policy, value = self.policy_and_value(batch)
-        weight = batch["weight"]
+        hyper, weight = self.hyper, batch["weight"]
+        policy, value = policy_and_value(self.actor, self.critic, batch)
         policy_loss = -(weight * batch["advantage"] * policy.log_prob(batch["action"])).mean()
         value_loss = (weight * self.value_loss(value, batch["value_target"])).mean()
-        losses = self.combine(policy_loss, value_loss, (weight * policy.entropy()).mean())
-        return losses | self.minimize(losses["loss"])
+        entropy = (weight * policy.entropy()).mean()
+        loss = hyper.policy_loss_coef * policy_loss + hyper.val_loss_coef * value_loss - hyper.entropy_coef * entropy
+        return {"loss": loss, "value_loss": value_loss, "entropy": entropy} | self.minimize(loss)

@@ -1,45 +1,35 @@
 """What every algorithm has in common."""
 
-from collections import deque
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
 
+from slm_lab.agent.blocks import AgentBlocks, AlgorithmSettings
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import Memory
-from slm_lab.agent.schedules import Hyper, ScheduledSettings
+from slm_lab.agent.net.base import NetSettings
+from slm_lab.agent.schedules import Hyper
+from slm_lab.agent.users_state import PREFIX, UsersState, has_users_parts
 from slm_lab.compute.optimizers import Optimizer
-from slm_lab.compute.weights import FlatWeights, state_tensors
+from slm_lab.compute.weights import FlatWeights, registered_tensors
 from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.space.volume import DataSpace
-from slm_lab.spec.errors import SpecError
-from slm_lab.spec.registry import Registry
-from slm_lab.storage.state import restore
+from slm_lab.spec.errors import RunError, SpecError
+from slm_lab.spec.registry import Registry, is_users
+from slm_lab.storage.state import restore, restore_attributes
 
-_CONTAINERS = (dict, list, set, deque)
+__all__ = ["ALGORITHMS", "Algorithm", "AlgorithmSettings"]
 
-
-class AlgorithmSettings(ScheduledSettings):
-    name: str
-    """A built-in algorithm, or `package.module:Class`."""
-
-    def idle_keys(self) -> Iterable[str]:
-        """Keys that were set, but that other settings leave with no effect."""
-        return ()
-
-    def updates_per_frame(self, rows: int, episodic: bool) -> float | None:
-        """Optimiser steps for each transition, with this many rows acting. None if the settings do not fix it."""
-        return None
+Report = dict[str, float | np.ndarray]  # columns of train.csv. An array has an entry for each body of a group.
 
 
 class Algorithm(nn.Module):
     """Acts for all of an agent's bodies, and may learn. An algorithm with nets extends `Learner` instead.
 
-    Its parameters, buffers and numpy attributes are its weights. Attributes that are numbers or generators are saved
-    too, and whatever else changes is named in `saved`.
+    All of a subclass's attributes are saved, but for those that it names in `transient`.
     """
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
@@ -47,32 +37,38 @@ class Algorithm(nn.Module):
     has_critic = False  # whether it reads `critic_net`
     offline = False  # whether it learns from `memory.dataset` alone
     evolves = False  # whether it learns a generation at a time
+    shows_policy = False  # whether an environment can be told the chance of each action
+    runs_on_gpu = False
     dense_bfloat16 = False  # whether it is known to learn as well with wide dense layers in bfloat16
-    unread_net_keys: tuple[str, ...] = ()
-    saved: tuple[str, ...] = ()
+    nets_in_an_update = 1  # roughly, for judging whether compiling pays
+    unread_net_keys: ClassVar[tuple[str, ...]] = ()
+    saved: ClassVar[tuple[str, ...]] = ()  # in the lab's own classes, the attributes that change
+    transient: ClassVar[tuple[str, ...]] = ("users_state", "_tensor_shapes")
     memory: Memory | None = None
 
-    def __init__(self, settings: Any, context: Context) -> None:
+    def __init__(self, settings: AlgorithmSettings, context: Context) -> None:
         super().__init__()
         self.settings, self.context = settings, context
-        self._as_built: dict[str, Any] = {}
+        self.users_state: UsersState | None = None
 
     def note_built(self) -> None:
-        """Called once it is built. What has changed since is its state, and the rest is the spec's to set."""
-        self._as_built = self._plain_attributes()
-
-    def is_as_built(self) -> bool:
-        """Whether its own numbers and containers are. Its tensors and other parts may have changed."""
-        return self._plain_attributes() == self._as_built
+        """Called once its constructor has returned."""
+        if has_users_parts(self):
+            self._tensor_shapes = {name: tensor.shape for name, tensor in registered_tensors(self).items()}
+            self.users_state = UsersState(self, self.context.is_playback)
 
     @classmethod
-    def check_settings(cls, agent: Any) -> None:
+    def learns(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_settings(cls, agent: AgentBlocks) -> None:
         """Raise SpecError if the agent's blocks cannot work together."""
 
     @classmethod
-    def idle_net_keys(cls, net: Any) -> Iterable[str]:
+    def idle_net_keys(cls, net: NetSettings) -> Iterable[str]:
         """The keys of `net` that this algorithm does not read."""
-        return cls.unread_net_keys
+        return {*cls.unread_net_keys, *(["polyak_coef"] if net.update_type == "replace" else [])}
 
     @property
     def updates(self) -> int:
@@ -96,11 +92,11 @@ class Algorithm(nn.Module):
         """Columns for a log point of `train_df`."""
         return {}
 
-    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
-        """`report` for each of some groups. A value may be an array, with an entry for each body."""
-        return [self.report()] * len(groups)
+    def reports(self, groups: list[Group]) -> list[Report]:
+        """`report` for each of some groups."""
+        return [Report(self.report())] * len(groups)
 
-    def updates_of(self, group: Group) -> Any:
+    def updates_of(self, group: Group) -> int | np.ndarray:
         """The optimiser steps behind a group's weights: one number, or one for each body."""
         return self.updates
 
@@ -120,57 +116,69 @@ class Algorithm(nn.Module):
 
     def load_weights(self, weights: Columns) -> None:
         """Take what `weights` gave."""
-        own = self.weights()
-        for name in sorted(own.keys() | weights.keys()):
-            shapes = [f"shape {list(side[name].shape)}" if name in side else "none" for side in (weights, own)]
+        if self.context.is_playback and self.users_state:  # a user's arrays may have grown since they were built
+            known = self._learned_arrays().keys() - self._own_arrays().keys()
+            vars(self).update(
+                {name: array.copy() for name, array in weights.items() if "." not in name and name not in known}
+            )
+        arrays = self._learned_arrays()
+        for name in sorted(arrays.keys() | {name for name in weights if not name.startswith(PREFIX)}):
+            shapes = [f"shape {list(side[name].shape)}" if name in side else "none" for side in (weights, arrays)]
             if shapes[0] != shapes[1]:
                 raise SpecError(
                     f"the saved weights do not fit: for {name} they have {shapes[0]}, and the agent {shapes[1]}"
                 )
-        for name, array in own.items():
+        for name, array in arrays.items():
             array[...] = weights[name]
+        if self.users_state:
+            self.users_state.load_weights(weights)
 
     def weights(self) -> Columns:
-        """All that has been learned, without the optimisers' state."""
-        learned = self._own_arrays()
-        tools = {
-            part
-            for tool in self.modules()
-            if isinstance(tool, Optimizer | FlatWeights | Hyper)
-            for part in tool.modules()
+        """All that has been learned, without the memory and the optimisers' state."""
+        return self._learned_arrays() | (self.users_state.weights() if self.users_state else {})
+
+    def get_state(self) -> dict[str, Any]:
+        declared = [name for kind in type(self).__mro__ if not is_users(kind) for name in vars(kind).get("saved", ())]
+        parts = {name: getattr(self, name) for name in (*self._own_arrays(), *declared)}
+        return self._tensors_and_optimizers() | {"parts": parts, "attributes": self.users_state}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        for key, part in self._tensors_and_optimizers().items():
+            restore(part, state[key])
+        restore_attributes(self, state["parts"])
+        if self.users_state and state.get("attributes"):  # format 1 has none
+            self.users_state.set_state(state["attributes"])
+
+    def _tensors_and_optimizers(self) -> dict[str, Any]:
+        """What the spec sets is left out, so that a resumed run may change it."""
+        tensors = registered_tensors(self)
+        for name, tensor in tensors.items() if self.users_state else ():
+            if self._tensor_shapes.get(name) != tensor.shape:
+                raise RunError(
+                    f"{type(self).__name__} cannot be saved: its {name} is new, or has a new shape. "
+                    "Make it in __init__."
+                )
+        given = {id(module.get_buffer(name)) for module in self.modules() for name in getattr(module, "from_spec", ())}
+        return {
+            "tensors": {name: tensor.detach().numpy() for name, tensor in tensors.items() if id(tensor) not in given},
+            "optimizers": [module for module in self.modules() if isinstance(module, Optimizer)],
         }
+
+    def _learned_arrays(self) -> Columns:
+        learned = self._own_arrays()
+        tools = (module for module in self.modules() if isinstance(module, Optimizer | FlatWeights | Hyper))
+        parts_of_tools = {part for tool in tools for part in tool.modules()}
         for prefix, module in self.named_modules():
-            if module not in tools:
+            if module not in parts_of_tools:
                 for name, tensor in (*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)):
                     learned[name] = tensor.detach().numpy()
         return learned
 
-    def get_state(self) -> dict[str, Any]:
-        # What the spec sets is left out, so that a resumed run may change it.
-        given = [module.get_buffer(name) for module in self.modules() for name in getattr(module, "from_spec", ())]
-        tensors = {name: own for name, own in state_tensors(self).items() if not any(own is other for other in given)}
-        changed = [name for name, own in self._plain_attributes().items() if own != self._as_built.get(name)]
-        numbers = [name for name in changed if not isinstance(getattr(self, name), _CONTAINERS)]
-        generators = [name for name, own in vars(self).items() if isinstance(own, np.random.Generator)]
-        return {
-            "unsaved": sorted(set(changed) - {*numbers, *self.saved}),
-            "tensors": {name: tensor.detach().numpy() for name, tensor in tensors.items()},
-            "optimizers": [module for module in self.modules() if isinstance(module, Optimizer)],
-            "parts": {name: getattr(self, name) for name in (*self._own_arrays(), *numbers, *generators, *self.saved)},
-        }
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        for name, part in restore(self.get_state(), state)["parts"].items():
-            setattr(self, name, part)
-
-    def _plain_attributes(self) -> dict[str, Any]:
-        """The value of each public number, and the length of each public container."""
-        public = {name: own for name, own in vars(self).items() if not name.startswith("_") and name != "training"}
-        kept = {name: own for name, own in public.items() if isinstance(own, (int, float, np.number, *_CONTAINERS))}
-        return {name: len(own) if isinstance(own, _CONTAINERS) else own for name, own in kept.items()}
-
     def _own_arrays(self) -> Columns:
-        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        transient = {name for kind in type(self).__mro__ for name in vars(kind).get("transient", ())}
+        return {
+            name: value for name, value in vars(self).items() if isinstance(value, np.ndarray) and name not in transient
+        }
 
 
 ALGORITHMS = Registry(

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from slm_lab.agent.algorithm.offline import Offline, OfflineSettings
+from slm_lab.agent.algorithm.learner import TARGET_KEYS, Learner
 from slm_lab.agent.context import Context
 from slm_lab.agent.net.heads import PolicyNet
+from slm_lab.agent.training.pace import OfflineSettings
 from slm_lab.compute.step import Batch
 
 
@@ -16,11 +17,13 @@ class CloningSettings(OfflineSettings):
         return self.changed("gamma")
 
 
-class BehaviorCloning(Offline):
+class BehaviorCloning(Learner):
     """Maximises the likelihood of the recorded actions."""
 
     Settings = CloningSettings
     defaults: ClassVar[dict[str, Any]] = {"memory": {"name": "Replay", "batch_size": 256}, "net": {}}
+    unread_net_keys = (*TARGET_KEYS, "shared", "loss_spec", "critic_init_std")
+    on_policy, offline = False, True
 
     def __init__(self, settings: CloningSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -28,13 +31,12 @@ class BehaviorCloning(Offline):
         self.make_optimizer(self.actor)
         self.noise_size = self.actor.outputs
 
-    @classmethod
-    def idle_net_keys(cls, net: Any) -> Iterable[str]:
-        return "shared", "loss_spec", "critic_init_std", "update_type", "update_frequency", "polyak_coef"
-
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         return {"action": self.actor(batch).sample(noise)}
 
+    def learn(self) -> None:
+        self.optimize(self.sample())
+
     def update(self, batch: Batch) -> Batch:
         loss = -self.actor(batch).log_prob(batch["action"]).mean()
-        return {"loss": loss, "grad_norm": self.optimizers[0].minimize(loss)}
+        return {"loss": loss} | self.minimize(loss)

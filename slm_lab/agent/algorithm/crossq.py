@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from slm_lab.agent.algorithm.learner import TARGET_KEYS
 from slm_lab.agent.algorithm.sac import SACSettings, SoftActorCritic
+from slm_lab.agent.blocks import AgentBlocks
 from slm_lab.compute.step import Batch
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count
@@ -23,17 +25,17 @@ class CrossQ(SoftActorCritic):
         "net": {"hid_layers": [256, 256], "optim_spec": {"name": "Adam", "lr": 1e-3, "betas": (0.5, 0.999)}},
         "critic_net": {"batch_norm": True},
     }
-    unread_net_keys = ("update_type", "update_frequency", "polyak_coef")
+    unread_net_keys = (*SoftActorCritic.unread_net_keys, *TARGET_KEYS)
     has_target = dense_bfloat16 = False
 
     @classmethod
-    def check_settings(cls, agent: Any) -> None:
+    def check_settings(cls, agent: AgentBlocks) -> None:
         super().check_settings(agent)
         if not getattr(agent.critic_net, "batch_norm", True):
             raise SpecError("CrossQ diverges without it. Use SoftActorCritic instead.", "critic_net", "batch_norm")
 
-    def now_and_next(self, batch: Batch, action: Any, next_action: Any) -> tuple[Tensor, Tensor]:
+    def q_and_next_q(self, batch: Batch, action: Tensor | None, next_action: Tensor | None) -> tuple[Tensor, Tensor]:
         """One pass over both, so that the normalisation sees their mixture."""
-        actions = None if self.discrete else torch.cat([action, next_action])
+        actions = None if action is None or next_action is None else torch.cat([action, next_action])
         q, next_q = self.critics(torch.cat([batch["state"], batch["next_state"]]), actions).chunk(2, 1)
         return q, next_q

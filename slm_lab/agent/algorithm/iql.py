@@ -1,17 +1,22 @@
 """Implicit Q-learning (Kostrikov et al. 2022, arXiv:2110.06169)."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
-from slm_lab.agent.algorithm.learner import following
-from slm_lab.agent.algorithm.offline import Offline, OfflineSettings
+from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.agent.net.heads import PolicyNet, TwinCritics, ValueNet
+from slm_lab.agent.returns import (
+    next_columns,
+    td_losses,
+    td_target,
+)
+from slm_lab.agent.schedules import Hyper
+from slm_lab.agent.training.pace import OfflineSettings
 from slm_lab.compute.step import Batch
 from slm_lab.spec.settings import Count, NonNegative, Positive, Real
 
@@ -32,15 +37,24 @@ def expectile_loss(error: Tensor, expectile: Tensor | float) -> Tensor:
     return torch.where(error > 0, expectile, 1 - expectile) * error.square()
 
 
-class IQL(Offline):
+class IQLHyper(Hyper):
+    expectile: Tensor
+    beta: Tensor
+    max_weight: Tensor
+
+
+class IQL(Learner):
     """It never asks for the Q of an action that was not recorded."""
 
     Settings = IQLSettings
+    hyper: IQLHyper
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "Replay", "batch_size": 256},
         "net": {"hid_layers": [256, 256], "optim_spec": {"name": "Adam", "lr": 3e-4}, "update_type": "polyak"},
     }
-    has_critic = True
+    unread_net_keys = ("shared",)
+    on_policy, nets_in_an_update = False, 3
+    offline = has_critic = True
 
     def __init__(self, settings: IQLSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -54,16 +68,16 @@ class IQL(Offline):
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
         self.value_optimizer = self.make_optimizer(self.value, critic=True)
         self.target = self.make_target(self.critics, self.critic_optimizer, critic=True)
+        self.value_loss = self.critic_settings.loss_spec.build()
         self.noise_size = self.actor.outputs
-
-    @classmethod
-    def idle_net_keys(cls, net: Any) -> Iterable[str]:
-        return set(super().idle_net_keys(net)) - {"log_std_init"}
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         return {"action": self.actor(batch).sample(noise)}
 
-    def recorded_q(self, critics: Any, batch: Batch) -> Tensor:
+    def learn(self) -> None:
+        self.optimize(self.sample())
+
+    def recorded_q(self, critics: nn.Module, batch: Batch) -> Tensor:
         """Both critics' Q of the recorded actions, with shape [2, N]."""
         if self.context.actions.continuous:
             return critics(batch["state"], batch["action"])
@@ -72,7 +86,7 @@ class IQL(Offline):
     def update(self, batch: Batch) -> Batch:
         hyper = self.hyper
         with torch.no_grad():
-            target_q, next_value = self.recorded_q(self.target, batch).amin(0), self.value(following(batch))
+            target_q, next_value = self.recorded_q(self.target, batch).amin(0), self.value(next_columns(batch))
         advantage = target_q - self.value(batch)
         value_loss = expectile_loss(advantage, hyper.expectile).mean()
         self.value_optimizer.minimize(value_loss)
@@ -81,6 +95,7 @@ class IQL(Offline):
         actor_loss = -(weight * self.actor(batch).log_prob(batch["action"])).mean()
         self.actor_optimizer.minimize(actor_loss)
 
-        fit = self.fit(self.recorded_q(self.critics, batch), next_value, batch)
-        losses = {"value_loss": value_loss, "actor_loss": actor_loss}
-        return fit | losses | {"grad_norm": self.critic_optimizer.minimize(fit["loss"])}
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", hyper.gamma))
+        losses = td_losses(self.recorded_q(self.critics, batch), target, None, self.value_loss)
+        losses |= {"value_loss": value_loss, "actor_loss": actor_loss}
+        return losses | {"grad_norm": self.critic_optimizer.minimize(losses["loss"])}

@@ -3,19 +3,20 @@
 import numpy as np
 
 from slm_lab.agent.algorithm.base import Algorithm
-from slm_lab.space.actions import draw_into
-from slm_lab.space.group import Group
 from slm_lab.space.volume import DataSpace
+from slm_lab.spec.registry import is_overridden
 
 
 class Random(Algorithm):
     """Uniform over the legal choices and between finite bounds, and standard normal where a bound is missing."""
 
+    shows_policy = True
+
+    @classmethod
+    def learns(cls) -> bool:
+        return is_overridden(cls, "space_update")
+
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:
             if group.active:
-                draw_actions(group, rng)
-
-
-def draw_actions(group: Group, rng: np.random.Generator) -> None:
-    draw_into(group.rows.action, group.actions, group.rows.percept.get("mask"), rng)
+                group.draw_actions(rng)

@@ -5,13 +5,16 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from slm_lab.agent.algorithm.learner import LearnerSettings
-from slm_lab.agent.algorithm.on_policy import OnPolicy
+from slm_lab.agent.algorithm.learner import TARGET_KEYS, Learner, LearnerSettings
+from slm_lab.agent.blocks import AgentBlocks
 from slm_lab.agent.context import Context
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.heads import PolicyNet
-from slm_lab.agent.returns import discounted_sum
-from slm_lab.agent.schedules import Schedule
+from slm_lab.agent.returns import (
+    discounted_sum,
+)
+from slm_lab.agent.rollouts import Rollout
+from slm_lab.agent.schedules import Hyper, Schedule
 from slm_lab.compute.step import Batch
 from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count, NonNegative
@@ -32,16 +35,24 @@ class ReinforceSettings(LearnerSettings):
         return self.training_frequency
 
 
-class Reinforce(OnPolicy):
+class ReinforceHyper(Hyper):
+    policy_loss_coef: Tensor
+    entropy_coef: Tensor
+
+
+class Reinforce(Learner):
     """It has no critic to bootstrap from, so a return ends at a truncation too."""
 
     Settings = ReinforceSettings
+    settings: ReinforceSettings
+    hyper: ReinforceHyper
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "OnPolicyReplay"},
         "net": {"hid_layers_activation": "tanh", "init_fn": "orthogonal_", "optim_spec": {"name": "Adam", "lr": 2e-3}},
         "ConvNet": {"hid_layers_activation": "relu"},
     }
-    unread_net_keys = (*OnPolicy.unread_net_keys, "shared", "loss_spec", "critic_init_std")
+    on_policy = sums_gradients = True
+    unread_net_keys = (*TARGET_KEYS, "shared", "loss_spec", "critic_init_std")
 
     def __init__(self, settings: ReinforceSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -50,8 +61,8 @@ class Reinforce(OnPolicy):
         self.noise_size = self.actor.outputs
 
     @classmethod
-    def check_settings(cls, agent: Any) -> None:
-        if not MEMORIES.find(agent.memory.name).whole_episodes:
+    def check_settings(cls, agent: AgentBlocks) -> None:
+        if not MEMORIES.find(agent.memory_settings.name).whole_episodes:
             raise SpecError("Reinforce needs whole episodes. Use OnPolicyReplay, or ActorCritic.", "memory", "name")
         super().check_settings(agent)
 
@@ -59,10 +70,10 @@ class Reinforce(OnPolicy):
         return {"action": self.actor(batch).sample(noise)}
 
     def learn(self) -> None:
-        rollout = self.sample()
+        rollout = Rollout(self, self.sample())
         returns = discounted_sum(rollout["reward"], np.where(rollout["cut"], 0, self.settings.gamma))
         baseline = returns.mean() if self.settings.center_return and len(returns) > 1 else 0
-        self.optimize_on_all(self.training_columns(rollout, advantage=returns - baseline))
+        rollout.optimize_on_all(rollout.for_update(advantage=returns - baseline))
 
     def update(self, batch: Batch) -> Batch:
         policy, weight = self.actor(batch), batch["weight"]

@@ -4,21 +4,25 @@ For discrete actions the expectations are exact sums (Christodoulou 2019, arXiv:
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from slm_lab.agent.algorithm.learner import following
-from slm_lab.agent.algorithm.off_policy import DelayedSettings, OffPolicy
+from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.agent.distributions import draw_normal, gaussian, only_legal, pick, squashed_gaussian
 from slm_lab.agent.net.heads import TwinCritics
+from slm_lab.agent.returns import (
+    next_columns,
+    td_losses,
+    td_target,
+)
+from slm_lab.agent.schedules import Hyper
+from slm_lab.agent.training.pace import DelayedSettings
 from slm_lab.compute.optimizers import Adam, Optimizer
 from slm_lab.compute.step import Batch
-from slm_lab.space.rows import Columns
 from slm_lab.spec.settings import NonNegative, Positive, Real
 
 
@@ -34,12 +38,22 @@ class SACSettings(DelayedSettings):
     """A cap on the logarithm of the temperature."""
 
 
-class SoftActorCritic(OffPolicy):
-    Settings: ClassVar[Any] = SACSettings
+class SACHyper(Hyper):
+    target_entropy: Tensor
+    log_alpha_max: Tensor
+
+
+class SoftActorCritic(Learner):
+    Settings: ClassVar[type[SACSettings]] = SACSettings
+    settings: SACSettings
+    hyper: SACHyper
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "Replay", "batch_size": 256},
         "net": {"hid_layers": [256, 256], "optim_spec": {"name": "Adam", "lr": 3e-4}, "update_type": "polyak"},
     }
+    unread_net_keys: ClassVar[tuple[str, ...]] = ("shared", "log_std_init")
+    transient = ("discrete",)
+    on_policy, nets_in_an_update = False, 3
     has_critic = random_start = has_target = dense_bfloat16 = True
 
     def __init__(self, settings: SACSettings, context: Context) -> None:
@@ -56,6 +70,7 @@ class SoftActorCritic(OffPolicy):
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
         if self.has_target:
             self.target = self.make_target(self.critics, self.critic_optimizer, critic=True)
+        self.value_loss = self.critic_settings.loss_spec.build()
         self.temperature = nn.ParameterList([torch.tensor([math.log(settings.alpha_init)])])
         lr = self.net_settings.optim_spec.lr if settings.alpha_lr is None else settings.alpha_lr
         self.temperature_optimizer = Optimizer([self.temperature], Adam(name="Adam", lr=lr), None)
@@ -66,16 +81,18 @@ class SoftActorCritic(OffPolicy):
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         if not self.discrete:
-            return {"action": self.draw(batch, None if noise is None else gaussian(noise))[0]}
+            return {"action": self.draw_continuous(batch, None if noise is None else gaussian(noise))[0]}
         logits = only_legal(self.actor(batch), batch.get("mask"))
         return {"action": logits.argmax(1) if noise is None else pick(logits, noise)}
 
-    def draw(self, batch: Batch, normal: Tensor | None) -> tuple[Any, Tensor]:
+    def draw(self, batch: Batch, normal: Tensor | None) -> tuple[Tensor | None, Tensor]:
         """A continuous action [N, d] and its log-density [N]; or None, and the log-probability of each choice."""
-        outputs = self.actor(batch)
         if self.discrete:
-            return None, only_legal(outputs, batch.get("mask")).log_softmax(1)
-        mean, log_std = outputs.chunk(2, 1)
+            return None, only_legal(self.actor(batch), batch.get("mask")).log_softmax(1)
+        return self.draw_continuous(batch, normal)
+
+    def draw_continuous(self, batch: Batch, normal: Tensor | None) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.actor(batch).chunk(2, 1)
         return squashed_gaussian(mean, log_std.clamp(-20, 2), normal)
 
     def expected(self, values: Tensor, log_prob: Tensor) -> Tensor:
@@ -85,30 +102,31 @@ class SoftActorCritic(OffPolicy):
     def soft_value(self, twin_q: Tensor, log_prob: Tensor) -> Tensor:
         return self.expected(torch.minimum(*twin_q) - self.log_alpha.detach().exp() * log_prob, log_prob)
 
-    def now_and_next(self, batch: Batch, action: Any, next_action: Any) -> tuple[Tensor, Tensor]:
+    def q_and_next_q(self, batch: Batch, action: Tensor | None, next_action: Tensor | None) -> tuple[Tensor, Tensor]:
         """Both critics' Q at each state, and both target critics' at each next state."""
         with torch.no_grad():
             next_q = self.target(batch["next_state"], next_action)
         return self.critics(batch["state"], action), next_q
 
-    def learn_from(self, batch: Columns) -> Columns:
-        normal = draw_normal(self.rng, (2, len(batch["state"]), self.noise_size))
-        update: Callable[[Batch], Batch] = (
-            self.update_critics if self.updates % self.settings.policy_delay else self.update
-        )
-        return self.optimize(batch | {"normal": normal}, update)
+    def learn(self) -> None:
+        for batch in self.batches():
+            normal = draw_normal(self.rng, (2, len(batch["state"]), self.noise_size))
+            is_delayed = self.updates % self.settings.policy_delay
+            self.optimize(batch | {"normal": normal}, self.update_critics if is_delayed else self.update)
 
     def update(self, batch: Batch) -> Batch:
         return self.update_critics(batch) | self.update_actor(batch)
 
     def update_critics(self, batch: Batch) -> Batch:
         with torch.no_grad():
-            next_action, next_log_prob = self.draw(following(batch), batch["normal"][0])
-        q, next_q = self.now_and_next(batch, None if self.discrete else batch["action"], next_action)
+            next_action, next_log_prob = self.draw(next_columns(batch), batch["normal"][0])
+        q, next_q = self.q_and_next_q(batch, None if self.discrete else batch["action"], next_action)
         if self.discrete:
             q = q.gather(2, batch["action"].expand(2, -1, -1)).squeeze(2)
-        fit = self.fit(q, self.soft_value(next_q.detach(), next_log_prob), batch)
-        return fit | {"grad_norm": self.critic_optimizer.minimize(fit["loss"])}
+        next_value = self.soft_value(next_q.detach(), next_log_prob)
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", self.hyper.gamma))
+        losses = td_losses(q, target, batch.get("weight"), self.value_loss)
+        return losses | {"grad_norm": self.critic_optimizer.minimize(losses["loss"])}
 
     def update_actor(self, batch: Batch) -> Batch:
         action, log_prob = self.draw(batch, batch["normal"][1])

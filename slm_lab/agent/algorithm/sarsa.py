@@ -5,12 +5,15 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from slm_lab.agent.algorithm.learner import LearnerSettings, following
-from slm_lab.agent.algorithm.on_policy import OnPolicy
+from slm_lab.agent.algorithm.learner import TARGET_KEYS, Learner, LearnerSettings
 from slm_lab.agent.context import Context
 from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
 from slm_lab.agent.net.heads import QNet
-from slm_lab.agent.returns import generalized_advantage
+from slm_lab.agent.returns import (
+    generalized_advantage,
+    next_columns,
+)
+from slm_lab.agent.rollouts import Rollout
 from slm_lab.compute.step import Batch
 from slm_lab.spec.settings import Count, Fraction
 
@@ -29,13 +32,14 @@ class SARSASettings(ExplorationSettings, LearnerSettings):
         return None if episodic else 1 / (self.horizon * rows)
 
 
-class SARSA(OnPolicy):
+class SARSA(Learner):
     """The target is r + γ Q(s', a') for the a' that was taken. Where none was, at a cut, one is drawn."""
 
     Settings = SARSASettings
+    settings: SARSASettings
     defaults: ClassVar[dict[str, Any]] = {"memory": {"name": "OnPolicyBatchReplay"}, "net": {"clip_grad_val": 10.0}}
-    unread_net_keys = (*OnPolicy.unread_net_keys, "shared", "log_std_init", "actor_init_std")
-    takes_dueling = True
+    unread_net_keys = (*TARGET_KEYS, "shared", "log_std_init", "actor_init_std")
+    on_policy = takes_dueling = True
 
     def __init__(self, settings: SARSASettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -43,7 +47,7 @@ class SARSA(OnPolicy):
         self.q = QNet(self.make_net(), choices)
         self.make_optimizer(self.q)
         self.value_loss = self.net_settings.loss_spec.build()
-        self.noise_size = 1 + choices
+        self.noise_size, self.sums_gradients = 1 + choices, self.memory.whole_episodes
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         action = choose(self.q(batch), batch.get("mask"), self.settings.action_policy, self.hyper.explore_var, noise)
@@ -56,15 +60,15 @@ class SARSA(OnPolicy):
         return self.act(batch, batch["noise"])["action"][:, None]
 
     def learn(self) -> None:
-        settings, rollout = self.settings, self.sample()
-        at_cuts = {name: column[rollout["cut"]] for name, column in following(rollout).items()}
+        settings, rollout = self.settings, Rollout(self, self.sample())
+        at_cuts = {name: column[rollout["cut"]] for name, column in next_columns(rollout.columns).items()}
         noise = self.rng.random((len(at_cuts["state"]), self.noise_size), np.float32)
         actions = np.concatenate([rollout["action"], self.infer(self.action_for, at_cuts | {"noise": noise})])
-        value, next_value = self.now_and_after(self.value_taken, rollout, action=actions)
+        value, next_value = rollout.values_and_next_values(self.value_taken, action=actions)
         error = generalized_advantage(
             rollout["reward"], value, next_value, rollout["terminated"], rollout["cut"], settings.gamma, settings.lam
         )
-        self.optimize_on_all(self.training_columns(rollout, target=value + error))
+        rollout.optimize_on_all(rollout.for_update(target=value + error))
 
     def update(self, batch: Batch) -> Batch:
         q, weight = self.value_taken(batch), batch["weight"]

@@ -6,14 +6,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from slm_lab.agent.algorithm.learner import following
-from slm_lab.agent.algorithm.off_policy import DelayedSettings, OffPolicy
+from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.agent.distributions import draw_normal, gaussian
 from slm_lab.agent.net.heads import TwinCritics
-from slm_lab.agent.schedules import Schedule
+from slm_lab.agent.returns import (
+    next_columns,
+    td_losses,
+    td_target,
+)
+from slm_lab.agent.schedules import Hyper, Schedule
+from slm_lab.agent.training.pace import DelayedSettings
 from slm_lab.compute.step import Batch
-from slm_lab.space.rows import Columns
 from slm_lab.spec.settings import Count, NonNegative
 
 
@@ -28,13 +32,22 @@ class TD3Settings(DelayedSettings):
     """The largest such noise."""
 
 
-class TD3(OffPolicy):
+class TD3Hyper(Hyper):
+    target_noise: Tensor
+    target_noise_clip: Tensor
+
+
+class TD3(Learner):
     Settings = TD3Settings
+    settings: TD3Settings
+    hyper: TD3Hyper
     defaults: ClassVar[dict[str, Any]] = {
         "memory": {"name": "Replay", "batch_size": 256},
         # The paper's 0.005 at every second update, spread over every frame.
         "net": {"hid_layers": [256, 256], "update_type": "polyak", "polyak_coef": 0.0025},
     }
+    unread_net_keys = ("shared", "log_std_init")
+    on_policy, nets_in_an_update = False, 3
     has_critic = random_start = True
 
     def __init__(self, settings: TD3Settings, context: Context) -> None:
@@ -48,6 +61,7 @@ class TD3(OffPolicy):
         self.critics = TwinCritics(partial(self.make_net, True), actions)
         self.actor_optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
+        self.value_loss = self.critic_settings.loss_spec.build()
         self.target_actor = self.make_target(self.actor, self.actor_optimizer)
         self.target_critics = self.make_target(self.critics, self.critic_optimizer, critic=True)
 
@@ -55,23 +69,25 @@ class TD3(OffPolicy):
         action = self.actor(batch)
         return {"action": action if noise is None else (action + self.hyper.explore_var * gaussian(noise)).clamp(-1, 1)}
 
-    def learn_from(self, batch: Columns) -> Columns:
-        normal = draw_normal(self.rng, batch["action"].shape)
-        delayed = self.updates % self.settings.policy_delay
-        return self.optimize(batch | {"normal": normal}, self.update_critics if delayed else self.update)
+    def learn(self) -> None:
+        for batch in self.batches():
+            normal = draw_normal(self.rng, batch["action"].shape)
+            is_delayed = self.updates % self.settings.policy_delay
+            self.optimize(batch | {"normal": normal}, self.update_critics if is_delayed else self.update)
 
     def update_critics(self, batch: Batch) -> Batch:
         hyper = self.hyper
         with torch.no_grad():
             jitter = (hyper.target_noise * batch["normal"]).clamp(-hyper.target_noise_clip, hyper.target_noise_clip)
-            next_action = (self.target_actor(following(batch)) + jitter).clamp(-1, 1)
+            next_action = (self.target_actor(next_columns(batch)) + jitter).clamp(-1, 1)
             next_value = self.target_critics(batch["next_state"], next_action).amin(0)
-        fit = self.fit(self.critics(batch["state"], batch["action"]), next_value, batch)
-        return fit | {"grad_norm": self.critic_optimizer.minimize(fit["loss"])}
+        target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", hyper.gamma))
+        losses = td_losses(self.critics(batch["state"], batch["action"]), target, batch.get("weight"), self.value_loss)
+        return losses | {"grad_norm": self.critic_optimizer.minimize(losses["loss"])}
 
     def update(self, batch: Batch) -> Batch:
-        fit = self.update_critics(batch)
+        losses = self.update_critics(batch)
         with self.in_mode(training=False, net=self.critics):
             actor_loss = -self.critics.first(batch["state"], self.actor(batch)).mean()
         self.actor_optimizer.minimize(actor_loss)
-        return fit | {"actor_loss": actor_loss}
+        return losses | {"actor_loss": actor_loss}

@@ -1,6 +1,5 @@
 """Training many learners of one shape together."""
 
-import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -8,13 +7,11 @@ import numpy as np
 import torch
 
 from slm_lab.agent.algorithm.learner import Learner
-from slm_lab.agent.composite.base import Lesson, Request, rounds
+from slm_lab.agent.composite.phases import Phase, Request, rounds
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.recording import UntraceableError
 from slm_lab.compute.stacked import StackedStep
 from slm_lab.compute.step import Batch, Columns
-
-log = logging.getLogger(__name__)
 
 # The most bodies in one update, and the fewest that make it pay. Compiled code gains nothing from more, as their
 # activations fall out of the processor's cache.
@@ -36,38 +33,46 @@ class Batcher:
         self._steps: dict[tuple[Hashable, int], StackedStep | None] = {}
 
     def train(self, members: Sequence[Learner]) -> None:
-        for lessons in rounds(members):
-            alike: dict[Hashable, list[Lesson]] = {}
-            for lesson in lessons:
-                alike.setdefault(lesson.request.key, []).append(lesson)
+        for phases in rounds(members):
+            alike: dict[Hashable, list[Phase]] = {}
+            for phase in phases:
+                alike.setdefault(phase.request.key, []).append(phase)
             for same in alike.values():
                 for start in range(0, len(same), self.width):
                     chunk = same[start : start + self.width]
                     together = len(chunk) >= self._least
-                    for part in [chunk] if together else ([lesson] for lesson in chunk):
+                    for part in [chunk] if together else ([phase] for phase in chunk):
                         self._run(part, self.width if together else 1)
 
-    def _run(self, chunk: list[Lesson], width: int) -> None:
+    def _run(self, chunk: list[Phase], width: int) -> None:
         first = chunk[0]
         if (first.request.key, width) not in self._steps:
             for own in {1, self.width} if self._changing else {width}:
                 self._steps[first.request.key, own] = self._new_step(first.member, first.request, own)
         step = self._steps[first.request.key, width]
+        try:
+            if step:
+                step.require_alike(phase.member for phase in chunk)
+        except UntraceableError as reason:
+            self._explain(first.member, first.request, reason)
+            step = self._steps[first.request.key, width] = None
         if step is None:
-            for lesson in chunk:
-                lesson.answer_alone()
+            for phase in chunk:
+                phase.answer_alone()
             return
-        for place, lesson in enumerate(chunk):
-            step.load(place, lesson.member.arrays)
+        for place, phase in enumerate(chunk):
+            step.load(place, phase.steps.arrays)
         answers: Iterable[Any] = _estimate(step, chunk) if first.request.rows else _update(step, chunk)
-        for lesson, answer in zip(chunk, answers, strict=True):
-            lesson.answer(answer)
+        for phase, answer in zip(chunk, answers, strict=True):
+            phase.answer(answer)
 
     def _new_step(self, member: Learner, request: Request, width: int) -> StackedStep | None:
-        name, columns = f"{type(member).__name__}.{request.method.__name__}", request.columns
+        name, columns = _name_of(member, request), request.columns
         try:
             if not request.rows:
-                return StackedStep(name, member, member.prepared(request.method), columns, width, self._compiler)
+                return StackedStep(
+                    name, member, member.trainer.steps.prepared(request.method), columns, width, self._compiler
+                )
             if width < self.width:
                 return None
             padded = {key: np.resize(own, (request.rows, *own.shape[1:])) for key, own in columns.items()}
@@ -75,28 +80,35 @@ class Batcher:
             estimate, compiled = _estimating(member, request.method), width == 1 and self._changing
             return StackedStep(name, member, estimate, padded, width, self._compiler, compiled)
         except UntraceableError as reason:
-            log.warning("%s runs body by body, because %s.", name, reason)
+            self._explain(member, request, reason)
             return None
+
+    def _explain(self, member: Learner, request: Request, reason: UntraceableError) -> None:
+        self._compiler.explain(f"{_name_of(member, request)} runs body by body, because {reason}.")
+
+
+def _name_of(member: Learner, request: Request) -> str:
+    return f"{type(member).__name__}.{request.method.__name__}"
 
 
 def _estimating(member: Learner, method: Callable[[Batch], Any]) -> Callable[[Batch], Batch]:
     return torch.no_grad()(lambda batch: {"found": method(member.reader.read(batch))})
 
 
-def _estimate(step: StackedStep, chunk: list[Lesson]) -> Iterable[np.ndarray]:
+def _estimate(step: StackedStep, chunk: list[Phase]) -> Iterable[np.ndarray]:
     """Rows do not affect each other, so those beyond a body's own may hold anything."""
-    counts = [len(lesson.request.columns["state"]) for lesson in chunk]
+    counts = [len(phase.request.columns["state"]) for phase in chunk]
     for name, stacked in step.inputs.items():
-        for place, lesson in enumerate(chunk):
-            stacked[place, : counts[place]] = lesson.request.columns[name]
+        for place, phase in enumerate(chunk):
+            stacked[place, : counts[place]] = phase.request.columns[name]
     step.run()
     return [own[:count] for own, count in zip(step.results["found"].copy(), counts, strict=False)]
 
 
-def _update(step: StackedStep, chunk: list[Lesson]) -> Iterable[list[Columns]]:
+def _update(step: StackedStep, chunk: list[Phase]) -> Iterable[list[Columns]]:
     """A body's state stays in its place for all the batches of its request."""
     answers: list[list[Columns]] = [[] for _ in chunk]
-    batches = {place: lesson.request.columns for place, lesson in enumerate(chunk)}
+    batches = {place: phase.request.columns for place, phase in enumerate(chunk)}
     while batches:
         for name, stacked in step.inputs.items():
             for place, columns in batches.items():
@@ -106,7 +118,7 @@ def _update(step: StackedStep, chunk: list[Lesson]) -> Iterable[list[Columns]]:
         for place in list(batches):
             answers[place].append({name: stacked[place] for name, stacked in results.items()})
             if (following := next(chunk[place].request.more, None)) is None:
-                step.store(place, chunk[place].member.arrays)
+                step.store(place, chunk[place].steps.arrays)
                 del batches[place]
             else:
                 batches[place] = following

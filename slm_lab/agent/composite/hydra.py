@@ -1,14 +1,16 @@
 """One agent on several tasks: a learner for each, around one trunk."""
 
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
 
+from slm_lab.agent.algorithm.base import Report
 from slm_lab.agent.algorithm.learner import Learner
-from slm_lab.agent.composite.base import Composite, rounds
+from slm_lab.agent.composite.base import Composite
+from slm_lab.agent.composite.phases import StepsInTurn, rounds
 from slm_lab.agent.context import Context
 from slm_lab.agent.net.base import Net
 from slm_lab.compute.weights import Target
@@ -26,11 +28,11 @@ class Hydra(Composite):
 
     def __init__(self, kind: type[Learner], context: Context) -> None:
         super().__init__(kind, context)
-        self._of_task: dict[Any, Learner] = {}
+        self._of_task: dict[Hashable, Learner] = {}
         for index, (task, groups) in enumerate(context.tasks().items()):
             agent = context.agent.for_task(index, len(context.tasks()))
             self._of_task[task] = self.enlist(
-                f"task{index}", replace(context, agent=agent, groups=groups, label=(index,))
+                f"task{index}", replace(context, agent=agent, groups=groups, label=(index,), steps=StepsInTurn)
             )
         self._of_group: WeakKeyDictionary[Group, Learner] = WeakKeyDictionary()
         offered = {member: _trunk(member) for member in self._of_task.values()}
@@ -57,25 +59,25 @@ class Hydra(Composite):
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:
             if group.active:
-                self._member(group).act_for(group, rng, greedy)
+                self._member(group).trainer.act_for(group, rng, greedy)
 
     def space_update(self, body_a: DataSpace, frame: int) -> None:
         for group in body_a.groups:
             if (transitions := group.transitions) is not None:
                 member = self._member(group)
-                row = transitions["row"] + (member.first_row(group) - group.first_row)
-                member.take(group.e, transitions | {"row": row})
-        ready = [member for member in self._trunks if member.advance(frame)]
-        for lessons in rounds(ready) if ready else ():
-            for lesson in lessons:
-                lesson.answer_alone()
-                self._publish(lesson.member)
+                row = transitions["row"] + (member.trainer.first_row(group) - group.first_row)
+                member.trainer.take(group.e, transitions | {"row": row})
+        ready = [member for member in self._trunks if member.trainer.advance(frame)]
+        for phases in rounds(ready) if ready else ():
+            for phase in phases:
+                phase.answer_alone()
+                self._publish(phase.member)
         for member in ready:
             for group in member.context.groups:
                 group.loss[:], group.explore_var[:] = member.progress.loss, member.explore_var or 0.0
 
-    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
-        reports = {member: member.report() for member in dict.fromkeys(map(self._member, groups))}
+    def reports(self, groups: list[Group]) -> list[Report]:
+        reports = {member: Report(member.report()) for member in dict.fromkeys(map(self._member, groups))}
         return [reports[self._member(group)] for group in groups]
 
     def abandon(self, group: Group) -> None:

@@ -1,21 +1,22 @@
 """An agent whose bodies each have their own weights, optimiser state and experience."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 
-from slm_lab.agent.actor import Actor
+from slm_lab.agent.algorithm.base import Report
 from slm_lab.agent.algorithm.learner import Learner
-from slm_lab.agent.algorithm.random import draw_actions
-from slm_lab.agent.composite.base import Composite, ask_for_estimate, ask_for_updates
+from slm_lab.agent.composite.base import Composite, by_label
 from slm_lab.agent.composite.batching import Batcher
-from slm_lab.agent.composite.inbox import Inbox
-from slm_lab.agent.composite.stock import Stock
+from slm_lab.agent.composite.initial_state import InitialState
+from slm_lab.agent.composite.pending import PendingTransitions
+from slm_lab.agent.composite.phases import StepsTogether
 from slm_lab.agent.context import Context
 from slm_lab.agent.schedules import Hyper
+from slm_lab.agent.training.actor import Actor
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.recording import UntraceableError
@@ -34,32 +35,35 @@ class _Cohort:
     group: Group
     members: list[Learner]
     batcher: Batcher
-    inbox: Inbox
+    pending: PendingTransitions
     lives: np.ndarray  # whose weights each body has
 
-    saved = ("inbox", "lives")
+    saved = ("pending", "lives")
 
 
 class _StackedActor(Actor):
     """Acts for a group in one step, each body with its own weights. Those that are `stale` are copied in first."""
 
-    def __init__(self, members: Any, labels: list[str], group: Group, greedy: bool, hyper: Hyper) -> None:
+    def __init__(
+        self, members: Mapping[str, Learner], labels: list[str], group: Group, greedy: bool, hyper: Hyper
+    ) -> None:
         """`members` has the learner for each body's label."""
         self._members, self.stale = members, set(labels)
         self._places: dict[str, list[int]] = {}
         for place, label in enumerate(labels):
             self._places.setdefault(label, []).append(place)
-        super().__init__(members[labels[0]], group, greedy)
+        super().__init__(members[labels[0]], members[labels[0]].trainer.steps, group, greedy)
         self._scheduled = [
             (self._stacked.state[f"hyper.{name}"], value.numpy())
             for name, value in hyper.named_buffers()
             if f"hyper.{name}" in self._stacked.state
         ]
 
-    def _build(self, name: str, example: Columns, compiler: Compiler) -> Columns:
+    def _build(self, example: Columns, compiler: Compiler) -> Columns:
         one_body = {key: column[: self._group.copies] for key, column in example.items()}
         bodies = len(self._group.slots)
-        self._stacked = StackedStep(name, self._learner, self._decide, one_body, bodies, compiler)
+        owner = self._steps.owner
+        self._stacked = StackedStep(f"{type(owner).__name__}.act", owner, self._decide, one_body, bodies, compiler)
         inputs, self._results = (
             {key: array.reshape(len(self._group.rows), *array.shape[2:]) for key, array in arrays.items()}
             for arrays in (self._stacked.inputs, self._stacked.results)
@@ -68,10 +72,11 @@ class _StackedActor(Actor):
         return example | inputs
 
     def _run_stacked(self, percept: Columns) -> Columns:
+        self._stacked.require_alike(self._members[label] for label in self._places)
         while self.stale:
             label = self.stale.pop()
             for place in self._places.get(label, ()):
-                self._stacked.load(place, self._members[label].arrays)
+                self._stacked.load(place, self._members[label].trainer.steps.arrays)
         for stacked, value in self._scheduled:
             stacked[...] = value
         for name in self._stacked.inputs.keys() & percept.keys():
@@ -95,7 +100,9 @@ class Population(Composite):
         self._actors: WeakSet[_StackedActor] = WeakSet()
         self._batchers: dict[Hashable, Batcher] = {}  # groups of one size and task share one, and so its steps
         self._start: Columns = {}  # the weights that each new life starts from, if any are given
-        self._stocks: dict[tuple[Batcher, int], Stock] = {}  # for each kind of group, the agent's `init_pool`
+        self._initial_states: dict[
+            tuple[Batcher, int], InitialState
+        ] = {}  # for each kind of group, the agent's `init_pool`
         self._retired_updates = 0
         for group in context.groups:
             self._add_cohort(group)
@@ -125,48 +132,52 @@ class Population(Composite):
             cohort = self._cohorts.get(group)
             if cohort and group.has_lives and not greedy:
                 self._begin_lives(cohort)
-            warming_up = cohort and not greedy and cohort.members[0].acts_randomly(self.context.frame)
+            warming_up = cohort and not greedy and cohort.members[0].trainer.acts_randomly(self.context.frame)
             if warming_up or (group.has_lives and not group.actor and not self._alike(group)):
-                draw_actions(group, rng)
-            else:
+                group.draw_actions(rng)
+                continue
+            try:
                 (group.actor or self._new_actor(group, greedy)).act(rng)
+            except UntraceableError as reason:
+                problem = f"{self.kind.__name__}.act cannot serve bodies with their own weights"
+                raise RunError(f"{problem}: {reason}") from None
 
     def space_update(self, body_a: DataSpace, frame: int) -> None:
         self._advance_hyper(frame)
         for cohort in self._cohorts.values():
-            group, inbox = cohort.group, cohort.inbox
+            group, pending = cohort.group, cohort.pending
             if (transitions := group.transitions) is None:
                 continue
             body, copy = np.divmod(transitions["row"] - group.first_row, group.copies)
-            inbox.add(transitions | {"row": copy}, body)
-            looking, ended = inbox.due(), body[:0]
+            pending.add(transitions | {"row": copy}, body)
+            looking, ended = pending.due(), body[:0]
             if group.mortal or cohort.members[0].memory.whole_episodes:
                 looking[ended := body[transitions["terminated"] | transitions["truncated"]]] = True
             if np.count_nonzero(looking):
                 self._learn(cohort, looking.nonzero()[0].tolist(), ended.tolist() if group.mortal else [], frame)
 
-    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
-        reports = []
+    def reports(self, groups: list[Group]) -> list[Report]:
+        reports: list[Report] = []
         for group in groups:
             own = [member.report() | self.hyper.scheduled for member in self._cohorts[group].members]
             names = dict.fromkeys(name for report in own for name in report)
             reports.append({name: np.array([report.get(name, np.nan) for report in own]) for name in names})
         return reports
 
-    def updates_of(self, group: Group) -> Any:
+    def updates_of(self, group: Group) -> np.ndarray:
         return np.array([member.updates for member in self._cohorts[group].members])
 
     def abandon(self, group: Group) -> None:
         cohort = self._cohorts[group]
         for index, member in enumerate(cohort.members):
-            if cohort.inbox.count[index]:
-                member.take(group.e, cohort.inbox.take(index))
+            if cohort.pending.count[index]:
+                member.trainer.take(group.e, cohort.pending.take(index))
             member.abandon(group)
-            cohort.inbox.needed[index] = member.missing()
+            cohort.pending.needed[index] = member.trainer.pace.missing_transitions()
 
     def load_weights(self, weights: Columns) -> None:
         super().load_weights(weights)
-        self._start = weights if weights.keys() == next(iter(self.members.values())).weights().keys() else {}
+        self._start = {} if by_label(weights).keys() & self.members.keys() else weights
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"cohorts": list(self._cohorts.values()), "retired_updates": self._retired_updates}
@@ -186,37 +197,38 @@ class Population(Composite):
         members = [self._new_member(group, 0, -1)]
         require_trainable(members[0].count_parameters() * bodies, "share_weights")
         members += [self._new_member(group, index, -1) for index in range(1, bodies)]
-        inbox = Inbox(bodies, group.copies, members[0].largest_block())
-        inbox.needed[:] = members[0].missing()
+        pending = PendingTransitions(bodies, group.copies, members[0].trainer.largest_block())
+        pending.needed[:] = members[0].trainer.pace.missing_transitions()
         kind = group.e, self.context.task_of(group), group.copies, bodies
         batcher = self._batchers.setdefault(kind, Batcher(bodies, self.context.compiler, group.has_lives))
-        cohort = self._cohorts[group] = _Cohort(group, members, batcher, inbox, np.full(bodies, -1))
+        cohort = self._cohorts[group] = _Cohort(group, members, batcher, pending, np.full(bodies, -1))
         self._seats |= {(group.e, b): (cohort, index) for index, b in enumerate(group.slots)}
 
     def _new_member(self, group: Group, index: int, life: int) -> Learner:
         context, name, label = self.context, (group.e, group.slots[index], life + 1), _label(group, index)
-        own = replace(context, agent=context.agent.for_task(0, 0), groups=[group], body=index, label=name)
+        own = replace(
+            context, agent=context.agent.for_task(0, 0), groups=[group], body=index, label=name, steps=StepsTogether
+        )
         seed = derive_seed(context.seed, "weights", group.a, *name)
         if pool := context.agent.init_pool:
             seed = derive_seed(context.seed, "pool", group.a, seed % pool)
-            if label in self.members and self._stock(own, seed).renew(self.members[label], own):
+            if label in self.members and self._initial_state(own, seed).renew(self.members[label], own):
                 return self.members[label]
         with seeded_globals(seed):
             member = self.enlist(label, own)
-        member.run_updates, member.run_estimate = ask_for_updates, ask_for_estimate
         if self._start:
             member.load_weights(self._start)
         return member
 
-    def _stock(self, context: Context, seed: int) -> Stock:
+    def _initial_state(self, context: Context, seed: int) -> InitialState:
         """It follows from its seed, so a checkpoint need not hold it."""
         key = self._cohorts[context.groups[0]].batcher, seed
-        if key not in self._stocks:
+        if key not in self._initial_states:
             with seeded_globals(seed):
-                new = self.kind(context.agent.algorithm, context)
+                new = self.kind.of(context)
             new.note_built()
-            self._stocks[key] = Stock(new)
-        return self._stocks[key]
+            self._initial_states[key] = InitialState(new)
+        return self._initial_states[key]
 
     def _begin_lives(self, cohort: _Cohort) -> None:
         rows = cohort.group.rows
@@ -226,16 +238,17 @@ class Population(Composite):
             if cohort.lives[index] >= 0:  # a body's first occupant has the learner that was made with it
                 self._retired_updates += cohort.members[index].updates
                 member = cohort.members[index] = self._new_member(cohort.group, index, int(lives[index]))
-                cohort.inbox.count[index], cohort.inbox.needed[index], cohort.group.loss[index] = 0, member.missing(), 0
+                cohort.pending.count[index], cohort.pending.needed[index], cohort.group.loss[index] = (
+                    0,
+                    member.trainer.pace.missing_transitions(),
+                    0,
+                )
                 self._changed(cohort.group, index)
-            cohort.lives[index], cohort.members[index].born = lives[index], self.context.frame
+            cohort.lives[index], cohort.members[index].trainer.born = lives[index], self.context.frame
 
     def _new_actor(self, group: Group, greedy: bool) -> _StackedActor:
         labels = [self.learner_of(group, index)[0] for index in range(len(group.slots))]
-        try:
-            group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper)
-        except UntraceableError as reason:
-            raise RunError(f"{self.kind.__name__}.act cannot serve bodies with their own weights: {reason}") from None
+        group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper)
         self._actors.add(group.actor)
         return group.actor
 
@@ -248,17 +261,19 @@ class Population(Composite):
 
         The dead train on what they have. The places that are left in a batched step go to the nearest to being ready.
         """
-        group, inbox, members = cohort.group, cohort.inbox, cohort.members
+        group, pending, members = cohort.group, cohort.pending, cohort.members
         ready = [
             index
             for index in looking
             if self._hand_over(cohort, index, frame) or (index in dead and members[index].memory.on_policy)
         ]
-        if (places := -len(ready) % cohort.batcher.width) and (slack := members[0].slack()):
-            lacking = inbox.needed - inbox.count
-            lacking[ready] = slack + 1
+        if (places := -len(ready) % cohort.batcher.width) and (
+            optional := members[0].trainer.pace.optional_transitions()
+        ):
+            lacking = pending.needed - pending.count
+            lacking[ready] = optional + 1
             nearest = np.argsort(lacking, kind="stable")[:places]
-            for index in nearest[lacking[nearest] <= slack].tolist():
+            for index in nearest[lacking[nearest] <= optional].tolist():
                 self._hand_over(cohort, index, frame)
                 ready.append(index)
         cohort.batcher.train([members[index] for index in ready])
@@ -266,15 +281,15 @@ class Population(Composite):
             member = members[index]
             group.loss[index], group.explore_var[index] = member.progress.loss, member.explore_var or 0.0
             self._changed(group, index)
-            inbox.needed[index] = member.missing()
+            pending.needed[index] = member.trainer.pace.missing_transitions()
 
     def _hand_over(self, cohort: _Cohort, index: int, frame: int) -> bool:
         """Returns whether the body is ready."""
-        member, inbox = cohort.members[index], cohort.inbox
-        if inbox.count[index]:
-            member.take(cohort.group.e, inbox.take(index))
-        inbox.needed[index] = member.missing()
-        return member.advance(frame)
+        member, pending = cohort.members[index], cohort.pending
+        if pending.count[index]:
+            member.trainer.take(cohort.group.e, pending.take(index))
+        pending.needed[index] = member.trainer.pace.missing_transitions()
+        return member.trainer.advance(frame)
 
 
 def _label(group: Group, index: int) -> str:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
+from slm_lab.agent.algorithm.base import Algorithm, Report
+from slm_lab.agent.blocks import AgentBlocks, AlgorithmSettings
 from slm_lab.agent.context import Context
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.group import Group
@@ -31,6 +32,9 @@ class EvolutionSettings(AlgorithmSettings):
     """Episodes that score an individual in each environment. All of a generation get the same seeds."""
     random_steps: Whole = 0
     """Random actions that open each scoring episode. Their rewards count, and so do they towards `env.max_t`."""
+
+    def may_change(self, key: str) -> bool:
+        return False  # every key shapes the population and its scores
 
 
 class Controller:
@@ -74,17 +78,20 @@ class Evolution(Algorithm):
     """
 
     Settings = EvolutionSettings
+    settings: EvolutionSettings
     evolves = True
+    saved: ClassVar[tuple[str, ...]] = ("generation",)
+    transient = ("champion",)  # `get_state` has it
     Controller: ClassVar[type[Controller]]
     champion: Genomes  # one individual. There is one from the start.
 
-    def __init__(self, settings: Any, context: Context) -> None:
+    def __init__(self, settings: EvolutionSettings, context: Context) -> None:
         super().__init__(settings, context)
         self.generation = 0  # how many have been told
         self._fitness = np.full((len(context.envs), len(FITNESS)), np.nan)  # of the latest candidates, in each task
 
     @classmethod
-    def check_settings(cls, agent: Any) -> None:
+    def check_settings(cls, agent: AgentBlocks) -> None:
         if agent.init_from and not agent.frozen:
             problem = "a run keeps only its champion as a policy, and a population cannot start from that"
             raise SpecError(f'{problem}. Add "frozen": true to play it, or resume that run.', "init_from")
@@ -112,7 +119,7 @@ class Evolution(Algorithm):
         self.tell(returns, findings)
         self.generation, self.champion = self.generation + 1, dict(self.champion)
 
-    def reports(self, groups: list[Group]) -> list[dict[str, Any]]:
+    def reports(self, groups: list[Group]) -> list[Report]:
         """What the algorithm's own `report` says of fitness takes the place of these figures."""
         if self.context.agent.frozen:
             return [{}] * len(groups)
@@ -138,17 +145,16 @@ class Evolution(Algorithm):
         self.champion = {name: np.array(array) for name, array in weights.items()}
 
     def get_state(self) -> dict[str, Any]:
-        # Only a frozen agent plays in the session's own groups.
-        playing = [self._controller(group) for group in self.context.groups if self.context.agent.frozen]
-        return super().get_state() | {"champion": dict(self.champion), "playing": playing}
+        return super().get_state() | {"champion": dict(self.champion), "playing": self._playing()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        super().set_state({key: own for key, own in state.items() if key not in ("champion", "playing")})
+        super().set_state(state)
         self.load_weights(state["champion"])
-        restore(self.get_state()["playing"], state["playing"])
+        restore(self._playing(), state["playing"])
 
-    def _plain_attributes(self) -> dict[str, Any]:
-        return {name: own for name, own in super()._plain_attributes().items() if name != "champion"}
+    def _playing(self) -> list[Any]:
+        """Only a frozen agent plays in the session's own groups."""
+        return [self._controller(group) for group in self.context.groups if self.context.agent.frozen]
 
     def _controller(self, group: Group) -> Any:
         """A new champion is a new dict, and so gets a new controller."""

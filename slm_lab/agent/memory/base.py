@@ -5,16 +5,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from slm_lab.agent.blocks import MemorySettings
 from slm_lab.agent.context import Context
-from slm_lab.agent.schedules import ScheduledSettings
 from slm_lab.compute.memory import require_memory
 from slm_lab.space.rows import Columns
 from slm_lab.spec.registry import Registry
+from slm_lab.storage.state import restore_attributes
 
-
-class MemorySettings(ScheduledSettings):
-    name: str
-    """A built-in memory, or `package.module:Class`."""
+__all__ = ["MEMORIES", "Memory", "MemorySettings", "require_room"]
 
 
 class Memory:
@@ -23,11 +21,14 @@ class Memory:
     Settings: ClassVar[type[MemorySettings]] = MemorySettings
     on_policy: ClassVar[bool] = False  # whether it gives each transition once, in order
     whole_episodes: ClassVar[bool] = False
+    samples_evenly: ClassVar[bool] = True  # whether every transition is as likely to be drawn
+    transient: ClassVar[tuple[str, ...]] = ()  # attributes that are not to be saved
+    wanted = 0  # on-policy: the transitions in a rollout
     largest_block = 1  # the most transitions of one row that `add` can take at once
     full_bytes = 0  # what it grows to, with those of the other bodies where each has its own
     device: torch.device | None = None  # a GPU on which it may hand out its batches
 
-    def __init__(self, settings: Any, context: Context) -> None:
+    def __init__(self, settings: MemorySettings, context: Context) -> None:
         self.settings, self.context = settings, context
 
     def add(self, transitions: Columns) -> None:
@@ -36,6 +37,14 @@ class Memory:
     def sample(self) -> Columns:
         """A batch to learn from."""
         raise NotImplementedError
+
+    def ready(self) -> bool:
+        """On-policy: whether a rollout is complete."""
+        raise NotImplementedError
+
+    def missing(self) -> int:
+        """On-policy: how many more transitions that takes at least, unless an episode ends."""
+        return 1
 
     def take_errors(self, errors: np.ndarray) -> None:
         """The TD errors of the last batch. They are given only if it had a `weight` column."""
@@ -48,6 +57,13 @@ class Memory:
 
     def __len__(self) -> int:
         raise NotImplementedError
+
+    def get_state(self) -> dict[str, Any]:
+        """What a built-in memory keeps. The attributes that a user's class adds are found without it."""
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        restore_attributes(self, state)
 
 
 def require_room(transitions: int, context: Context, *path: str, state_share: float = 2) -> int:

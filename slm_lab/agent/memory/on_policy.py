@@ -1,13 +1,14 @@
 """Memories that give each transition once, and then forget it."""
 
 import sys
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
 from slm_lab.agent.context import Context
-from slm_lab.agent.memory.base import Memory, require_room
+from slm_lab.agent.memory.base import Memory, MemorySettings, require_room
 from slm_lab.space.rows import Columns
+from slm_lab.spec.errors import SpecError
 
 
 class OnPolicyBatchReplay(Memory):
@@ -18,10 +19,13 @@ class OnPolicyBatchReplay(Memory):
 
     on_policy = True
     largest_block = sys.maxsize
+    transient: ClassVar[tuple[str, ...]] = ("columns", "size", "_capacity", "episodes")  # `get_state` has them
 
-    def __init__(self, settings: Any, context: Context) -> None:
+    def __init__(self, settings: MemorySettings, context: Context) -> None:
         super().__init__(settings, context)
-        self.horizon: int = context.agent.algorithm.horizon
+        self.horizon: int = getattr(context.agent.algorithm, "horizon", 0)
+        if not self.horizon:
+            raise SpecError(f"{settings.name} needs the algorithm's settings to have a `horizon`", "name")
         self.columns: Columns = {}
         self.size = 0
         self._capacity, self.wanted = 0, self.horizon * context.rows
@@ -84,7 +88,7 @@ class OnPolicyReplay(OnPolicyBatchReplay):
 
     whole_episodes = True
 
-    def __init__(self, settings: Any, context: Context) -> None:
+    def __init__(self, settings: MemorySettings, context: Context) -> None:
         super().__init__(settings, context)
         self.episodes = 0
 

@@ -51,6 +51,9 @@ class PrioritizedReplay(Replay):
     """Draws in proportion to priority, and adds a `weight` column. A new transition has the highest priority yet."""
 
     Settings = PrioritizedSettings
+    settings: PrioritizedSettings
+    samples_evenly = False
+    transient = ("tree", "highest", "ranked", "_drawn")
 
     def __init__(self, settings: PrioritizedSettings, context: Context) -> None:
         super().__init__(settings, context)

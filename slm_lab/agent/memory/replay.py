@@ -1,6 +1,6 @@
 """Experience replay."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -39,6 +39,16 @@ class Replay(Memory):
     """
 
     Settings = ReplaySettings
+    settings: ReplaySettings
+    transient: ClassVar[tuple[str, ...]] = (
+        "columns",
+        "added",
+        "frames",
+        "successor",
+        "open",
+        "rng",
+        "_on_device",
+    )  # `get_state` has them
 
     def __init__(self, settings: ReplaySettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -54,6 +64,7 @@ class Replay(Memory):
         self._on_device: DeviceRings | None = None
         self.frames = FrameRing(self.capacity, state, frames) if large else None
         self._steps: int = getattr(context.agent.algorithm, "num_step_returns", None) or 1
+        self._gamma: float = getattr(context.agent.algorithm, "gamma", 1.0)
         self._linked = large or self._steps > 1
         self.largest_block = 1 if self._linked else self.capacity // context.rows
         self.successor = np.full(self.capacity if self._linked else 0, -1, np.int32)  # in the same episode, or -1
@@ -66,11 +77,11 @@ class Replay(Memory):
         if not self.columns:
             self._allocate(transitions)
         start, count = self.added % self.capacity, len(transitions["row"])
-        slots: Any = slice(start, start + count)
-        if self._linked or slots.stop > self.capacity:
+        slots: slice | np.ndarray = slice(start, start + count)
+        if self._linked or start + count > self.capacity:
             slots = np.arange(start, start + count) % self.capacity
-        if self._linked:
-            self._link(slots, transitions)
+            if self._linked:
+                self._link(slots, transitions)
         for name, column in self.columns.items():
             column[slots] = transitions[name]
         self.added += count
@@ -150,7 +161,7 @@ class Replay(Memory):
 
     def _extend(self, batch: Columns, slots: np.ndarray) -> np.ndarray:
         """Stretch each transition over the steps that follow it, and return the slots at which they end."""
-        gamma, last = self.context.agent.algorithm.gamma, slots
+        gamma, last = self._gamma, slots
         discount = np.full(len(slots), gamma)
         for _ in range(self._steps - 1):
             successor = self.successor[last]

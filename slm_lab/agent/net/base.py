@@ -102,21 +102,28 @@ class Net(nn.Module):
 
     Settings: ClassVar[type[NetSettings]] = NetSettings
     dueling: ClassVar[bool] = False  # whether a Q head on it is a dueling one
+    has_heads: ClassVar[bool] = False  # whether each of an agent's environments gets layers of its own
+    transient: ClassVar[tuple[str, ...]] = ()  # attributes that are not to be saved
+    settings: NetSettings
     width: int
     carry_size = 0  # of the state that it keeps from step to step, under `carry_key`
     carry_key = ""
 
-    def __init__(self, settings: Any, states: StateCodec) -> None:
+    def __init__(self, settings: NetSettings, states: StateCodec) -> None:
         super().__init__()
         self.settings = settings
-        self._layout = states.frames, states.frame_width, states.appended
+        self._states = states
 
     def forward(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
+    def parts(self, state: Tensor) -> dict[str, Tensor]:
+        """The parts of a Dict or Tuple observation by name, and for a critic of continuous actions "action"."""
+        return self._states.feature_parts(state)
+
     def split(self, state: Tensor) -> tuple[Tensor, Tensor | None]:
         """A state's frames, with shape [N, frames, frame_width], and the features appended to them, if any."""
-        frames, width, appended = self._layout
+        frames, width, appended = self._states.frames, self._states.frame_width, self._states.appended
         if not appended:
             return state.view(-1, frames, width), None
         return state[:, :-appended].unflatten(1, (frames, width)), state[:, -appended:]
@@ -129,14 +136,15 @@ class Net(nn.Module):
         """A last layer for these features."""
         return self.initialized(nn.Linear(self.width, outputs), gain)
 
-    def initialized(self, layer: Any, gain: float = 2**0.5) -> nn.Module:
+    def initialized(self, layer: nn.Linear | nn.Conv2d, gain: float = 2**0.5) -> nn.Module:
         """The layer, with its weights drawn as `init_fn` says."""
         name = self.settings.init_fn
         if name:
             with torch_settings(threads=1):  # on shared cores, a second thread makes a small QR far slower
                 getattr(nn.init, name)(layer.weight)
             layer.weight.data *= gain / 2**0.5 if name.startswith("kaiming") else gain  # kaiming has √2 built in
-            nn.init.zeros_(layer.bias)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
         return layer
 
 

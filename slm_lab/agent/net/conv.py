@@ -1,7 +1,7 @@
 """The convolutional net, which is also the encoder for Dict and Tuple observations that hold images."""
 
 import math
-from typing import Annotated
+from typing import Annotated, cast
 
 import torch
 from pydantic import Field
@@ -49,9 +49,9 @@ class ImageEncoder(nn.Module):
     Each image goes through convolutions of its own, with its frames as channels. All else passes unchanged.
     """
 
-    def __init__(self, net: Net, states: StateCodec, frames: int) -> None:
+    def __init__(self, net: Net, layers: ConvLayers, states: StateCodec, frames: int) -> None:
         super().__init__()
-        settings, layers = net.settings, net.settings.conv_hid_layers
+        settings = cast(LayerSettings, net.settings)
         self.images = [part for part in states.parts if output_size(part, layers)]
         self.others = [part for part in states.parts if not output_size(part, layers)]
         if not self.images:
@@ -67,8 +67,9 @@ class ImageEncoder(nn.Module):
             )
             tower, widths = nn.Sequential(), [channels, *(layer[0] for layer in layers)]
             require_trainable(sum(inputs * own[0] * own[1] ** 2 for inputs, own in zip(widths, layers, strict=False)))
-            for outputs, *geometry in layers:
-                tower.extend([net.initialized(Convolution(channels, outputs, *geometry)), settings.activation()])
+            for outputs, kernel, stride, padding, dilation in layers:
+                convolution = Convolution(channels, outputs, kernel, stride, padding, dilation)
+                tower.extend([net.initialized(convolution), settings.activation()])
                 tower.extend([BatchRenorm(outputs)] if settings.batch_norm else [])
                 channels = outputs
             self.towers.append(tower)
@@ -90,7 +91,7 @@ class ConvNet(Net):
 
     def __init__(self, settings: ConvSettings, states: StateCodec) -> None:
         super().__init__(settings, states)
-        self.encoder = ImageEncoder(self, states, states.frames)
+        self.encoder = ImageEncoder(self, settings.conv_hid_layers, states, states.frames)
         self.layers, self.width = dense_stack(self, self.encoder.width + states.appended, settings.fc_hid_layers)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -40,6 +40,12 @@ class ValueNet(nn.Module):
         return self.head(self.net(batch) if features is None else features).squeeze(1)
 
 
+def policy_and_value(actor: PolicyNet, critic: ValueNet, batch: Batch) -> tuple[Distribution, Tensor]:
+    """Where the two share their net, it runs once."""
+    features = actor.net(batch) if actor.net is critic.net else None
+    return actor(batch, features), critic(batch, features)
+
+
 class Centralized(Net):
     """A net that reads the global state too, after the body's own."""
 

@@ -45,6 +45,7 @@ class HydraMLPNet(Net):
     """One task's way through the layers. Each environment is a task, even where their spaces are equal."""
 
     Settings = HydraSettings
+    has_heads = True
 
     def __init__(self, settings: HydraSettings, states: StateCodec) -> None:
         super().__init__(settings, states)

@@ -80,11 +80,14 @@ class RecurrentNet(Net):
     """
 
     Settings = RecurrentSettings
+    settings: RecurrentSettings
 
     def __init__(self, settings: RecurrentSettings, states: StateCodec) -> None:
         super().__init__(settings, states)
         self._frames = 1 if states.replayed else states.frames  # that go into one step
-        self.encoder = ImageEncoder(self, states, self._frames) if settings.conv_hid_layers else None
+        self.encoder = (
+            ImageEncoder(self, settings.conv_hid_layers, states, self._frames) if settings.conv_hid_layers else None
+        )
         inputs = self.encoder.width if self.encoder else self._frames * states.frame_width
         self.layers, inputs = dense_stack(self, inputs + states.appended, settings.fc_hid_layers)
         self.width = settings.rnn_hidden_size

@@ -9,7 +9,6 @@ import numpy as np
 
 from slm_lab.env.base import Resumption
 from slm_lab.env.copy import Copy
-from slm_lab.env.digests import Digests
 from slm_lab.env.findings import Findings
 from slm_lab.env.gymnasium.atari import is_atari
 from slm_lab.env.gymnasium.factory import Factory
@@ -20,6 +19,7 @@ from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import ORDINARY, Allocator, Rows
 from slm_lab.space.seeds import derive_seed
+from slm_lab.storage.attributes.digests import Digests
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import numpy as np
 
 from slm_lab.env.base import Resumption
 from slm_lab.env.copy import Copy
-from slm_lab.env.digests import Digests
 from slm_lab.env.findings import Findings
 from slm_lab.env.info import as_reward
 from slm_lab.env.pettingzoo.game import Game, News, new_game
@@ -22,6 +21,7 @@ from slm_lab.space.observations import MASK
 from slm_lab.space.rows import Allocator, Rows
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError
+from slm_lab.storage.attributes.digests import Digests
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class NES(Evolution):
     Settings = NESSettings
     Controller = NetController
     saved = ("search", "coding", "best_fitness", "latest")
+    settings: NESSettings
 
     def __init__(self, settings: NESSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -33,7 +33,8 @@ class TPG(Evolution):
 
     Settings = TPGSettings
     Controller = GraphController
-    saved = ("graph", "scores", "spread", "scorings", "rivals", "candidates", "fitness", "measures")
+    saved = ("graph", "scores", "spread", "scorings", "rivals", "candidates", "fitness", "measures", "rng")
+    settings: TPGSettings
 
     def __init__(self, settings: TPGSettings, context: Context) -> None:
         super().__init__(settings, context)

@@ -1,20 +1,19 @@
-"""Finding all the plain data that an environment holds, and which of its objects are held in several places."""
+"""Finding all the plain data that a component holds, and which of its objects are held in several places."""
 
-import inspect
 import sys
 from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from slm_lab.env.digests import Digest, Digests, OpaqueError, digest_of
-from slm_lab.env.members import Finder, Path, is_mutable, members_of
 from slm_lab.spec.values import is_record
+from slm_lab.storage.attributes.digests import Digest, Digests, OpaqueError, digest_of
+from slm_lab.storage.attributes.members import Finder, Path, View, is_mutable, members_of
 
 USERS_STATE = "get_state()"  # stands in a path for what an object's own `get_state` gives
 KEYS = "keys()"  # and this for the keys or indices of a container of objects
 
 _MOST_OBJECTS = 20_000  # that are looked into, nearest first
-_FRAMEWORKS = ("gymnasium", "pettingzoo", "slm_lab")
+_FRAMEWORKS = ("gymnasium", "pettingzoo", "slm_lab", "torch")
 
 
 class Slot(NamedTuple):
@@ -22,16 +21,17 @@ class Slot(NamedTuple):
     digest: Digest
 
 
-class Survey:
-    """`homes` says where an earlier survey found each object. One that is still there is read there again."""
+class Walk:
+    """`homes` says where an earlier walk found each object. One that is still there is read there again."""
 
-    def __init__(self, root: object, digests: Digests, homes: dict[int, Path] | None = None) -> None:
+    def __init__(self, root: object, view: View, digests: Digests, homes: dict[int, Path] | None = None) -> None:
         self.slots: dict[Path, Slot] = {}  # each attribute that holds plain data
         self.homes: dict[int, Path] = {id(root): ()}  # of all other objects, by their identity
         self.links: dict[Path, Path] = {}  # from each further place that holds one of those, to its home
         self.closed: list[Path] = []  # objects that could not be looked into, and that no `get_state` covers
         self.unusable_states: list[str] = []  # each `get_state` that gives more than plain data
-        self._digests, self._earlier_homes, self._finder = digests, homes or {}, Finder(root)
+        self._view, self._finder = view, Finder(root, view)
+        self._digests, self._earlier_homes = digests, homes or {}
         self._classes: set[type] = set()
         self._waiting: deque[tuple[Path, Any, bool]] = deque([((), root, False)])
         while self._waiting:
@@ -39,10 +39,10 @@ class Survey:
 
     def _look_into(self, path: Path, holder: Any, covered: bool) -> None:
         """It is `covered` if an object above it has a `get_state`."""
-        if all(hasattr(type(holder), name) for name in ("step", "reset")):
+        if self._view.is_component(holder):
             self._classes.update(type(holder).__mro__)
-            covered |= self._take_users_state(path, holder)
-        members = members_of(holder) if len(self.homes) < _MOST_OBJECTS else None
+        covered |= self._take_users_state(path, holder)
+        members = self._view.members(holder) if len(self.homes) < _MOST_OBJECTS else None
         if members is None:
             self.closed += [] if covered else [path]
             return
@@ -50,6 +50,8 @@ class Survey:
             self.slots[(*path, KEYS)] = Slot(list(members), digest_of(list(members), {}))
         for key, value in members.items():
             try:
+                if self._view.is_taken_apart(value):
+                    raise OpaqueError
                 self.slots[(*path, key)] = Slot(value, digest_of(value, self._digests))
             except OpaqueError:
                 self._place((*path, key), value, covered)
@@ -64,15 +66,10 @@ class Survey:
 
     def _take_users_state(self, path: Path, holder: Any) -> bool:
         """Whether it has a `get_state` that gives plain data, and a `set_state` that takes that back."""
-        if not all(hasattr(type(holder), name) for name in ("get_state", "set_state")):
+        if not (methods := self._view.state_methods(holder)):
             return False
         try:
-            inspect.signature(holder.get_state).bind()
-            inspect.signature(holder.set_state).bind(None)
-        except TypeError:
-            return False
-        try:
-            state = holder.get_state()
+            state = methods.get()
             self.slots[(*path, USERS_STATE)] = Slot(state, digest_of(state, {}))
         except OpaqueError:
             self.unusable_states.append(f"{type(holder).__name__}.get_state(), which gives more than plain data")
@@ -86,7 +83,7 @@ class Survey:
         for kind in self._classes:
             if kind.__module__.partition(".")[0] in (*_FRAMEWORKS, *sys.stdlib_module_names):
                 continue
-            # A script's own variables change for reasons that have nothing to do with the environment.
+            # A script's own variables change for reasons that have nothing to do with the component.
             module = {} if kind.__module__ == "__main__" else getattr(sys.modules.get(kind.__module__), "__dict__", {})
             named = {f"{kind.__module__}.{name}": own for name, own in module.items() if type(own) in (int, float)}
             named |= {f"{kind.__name__}.{name}": own for name, own in vars(kind).items() if name[:2] != "__"}

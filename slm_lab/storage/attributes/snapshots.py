@@ -1,20 +1,21 @@
-"""Saving and restoring the attributes of an environment, of its wrappers and of the objects that they hold.
+"""Saving and restoring the attributes of a component, and of the objects that it holds.
 
-Only what has changed since the first reset is saved. So data that a constructor loads is never written, and a handle
-that it opens, such as a port or a client's id, is never replaced by that of an earlier process.
+Of an environment, only what has changed since the first reset is saved. So data that a constructor loads is never
+written, and a handle that it opens, such as a port or a client's id, is never replaced by that of an earlier process.
 """
 
 import json
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from slm_lab.env.digests import Digests
-from slm_lab.env.members import Finder, NoPlaceError, Path, fill, is_mutable, keep_only, members_of
-from slm_lab.env.survey import KEYS, USERS_STATE, Survey
 from slm_lab.spec.values import GENERATORS, Encoder, decode
+from slm_lab.storage.attributes.digests import Digests
+from slm_lab.storage.attributes.members import Finder, NoPlaceError, Path, View, fill, is_mutable, keep_only, members_of
+from slm_lab.storage.attributes.walk import KEYS, USERS_STATE, Walk
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Snapshot:
     whole: bool
     links: dict[Path, Path]
     lost: list[str]
+    out_of_reach: Sequence[Path] = ()  # objects that cannot be looked into, or that a new component would lack
 
     def get_state(self) -> dict[str, Any]:
         text = json.dumps([list(self.entries.items()), list(self.links.items()), self.lost])
@@ -67,24 +69,25 @@ def attribute_names(paths: list[Path]) -> str:
 
 
 class Attributes:
-    """Follows the attributes under `root`. Make it just after the first reset."""
+    """Follows the attributes under `root`. Make it once that is built, or for an environment after its first reset."""
 
-    def __init__(self, root: object, digests: Digests) -> None:
-        self._root, first = root, Survey(root, digests)
+    def __init__(self, root: object, digests: Digests, view: View | None = None) -> None:
+        self._root, self._view = root, view or View()
+        first = Walk(root, self._view, digests)
         self._first, self._first_links, self._object_homes = first.slots, first.links, first.homes
         self._shared_values, self._closed = first.shared_values(), first.closed
         self._homes = {id(slot.value): path for path, slot in reversed(self._first.items()) if is_mutable(slot.value)}
         self._changed: set[Path] = set()  # an attribute that goes back to its first value is still saved
 
-    def snapshot(self, digests: Digests) -> Snapshot:
-        survey = Survey(self._root, digests, self._object_homes)
-        slots = survey.slots
+    def snapshot(self, digests: Digests, with_unchanged: bool = False) -> Snapshot:
+        walk = Walk(self._root, self._view, digests, self._object_homes)
+        slots = walk.slots
         blobs: list[np.ndarray] = []
         entries: dict[Path, dict[str, Any]] = {}
         homes = {key: path for key, path in self._homes.items() if path in slots and id(slots[path].value) == key}
         for path, (value, digest) in slots.items():
             first = self._first.get(path)
-            if first and first.digest == digest and path not in self._changed:
+            if first and first.digest == digest and path not in self._changed and not with_unchanged:
                 continue
             self._changed.add(path)
             checksums = {"digest": digest.checksum, "first_digest": first.digest.checksum if first else None}
@@ -95,11 +98,12 @@ class Attributes:
             else:
                 in_place = bool(first) and is_mutable(value) and homes[id(value)] == self._homes.get(id(value))
                 entries[path] = _entry(value, in_place and path[-1] != USERS_STATE, blobs) | checksums
-        links = {path: home for path, home in survey.links.items() if self._first_links.get(path) != home}
-        shared = [name for name, now in survey.shared_values().items() if self._shared_values.get(name) != now]
-        whole = not (survey.closed or any("unsaved" in entry for entry in entries.values()))
-        lost = [*sorted(shared), *survey.unusable_states]
-        return Snapshot(entries, blobs, whole, links | survey.inner_links(set(entries)), lost)
+        links = {path: home for path, home in walk.links.items() if self._first_links.get(path) != home}
+        shared = [name for name, now in walk.shared_values().items() if self._shared_values.get(name) != now]
+        whole = not (walk.closed or any("unsaved" in entry for entry in entries.values()))
+        lost = [*sorted(shared), *walk.unusable_states]
+        later = set(walk.homes.values()) - set(self._object_homes.values())
+        return Snapshot(entries, blobs, whole, links | walk.inner_links(set(entries)), lost, [*walk.closed, *later])
 
     def load(self, snapshot: Snapshot) -> list[Path]:
         """Give the attributes a snapshot's values. Returns the paths of those that could not be given theirs."""
@@ -113,7 +117,7 @@ class Attributes:
         return missed + self._put_all(snapshot, states)
 
     def _put_all(self, snapshot: Snapshot, paths: list[Path]) -> list[Path]:
-        finder, missed = Finder(self._root), []
+        finder, missed = Finder(self._root, self._view), []
         for path in paths:
             try:
                 self._put(finder, path, snapshot.entries[path], snapshot.blobs)
@@ -126,7 +130,9 @@ class Attributes:
             raise NoPlaceError
         value = finder.find(tuple(entry["same_as"])) if "same_as" in entry else decode(entry["value"], blobs)
         if path[-1] == USERS_STATE:
-            finder.find(path[:-1]).set_state(value)
+            if not (methods := self._view.state_methods(finder.find(path[:-1]))):
+                raise NoPlaceError
+            methods.set(value)
         elif path[-1] == KEYS:
             self._shrink(finder.find(path[:-1]), path[:-1], value)
         elif not (entry.get("in_place") and fill(finder.find(path), value)):
@@ -142,7 +148,7 @@ class Attributes:
             keep_only(container, keys)
 
     def _link_all(self, links: dict[Path, Path]) -> list[Path]:
-        finder, missed = Finder(self._root), []
+        finder, missed = Finder(self._root, self._view), []
         for path, home in links.items():
             try:
                 if not finder.has(path, value := finder.find(home)):

@@ -9,7 +9,7 @@ from slm_lab.space.rows import Columns
 _MOST_WAITING, _MOST_BYTES = 1024, 2**20  # for one body
 
 
-class Inbox:
+class PendingTransitions:
     """A queue for each body of a group. Adding a tick's transitions takes no Python work per body."""
 
     def __init__(self, bodies: int, copies: int, largest_block: int) -> None:

@@ -1,18 +1,17 @@
 """Acting for one group, with an algorithm's `act`."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from slm_lab.agent.noise import ColoredNoise
+from slm_lab.agent.training.interface import Trainable
+from slm_lab.agent.training.steps import Steps
 from slm_lab.compute.compiler import Compiler
-from slm_lab.compute.step import Batch, Columns, Step
+from slm_lab.compute.step import Batch, Columns
 from slm_lab.space.group import Group
 from slm_lab.spec.errors import RunError
-
-if TYPE_CHECKING:
-    from slm_lab.agent.algorithm.learner import Learner
 
 
 class Actor:
@@ -21,25 +20,24 @@ class Actor:
     In an evaluation it is never compiled: that is too short to repay it.
     """
 
-    def __init__(self, learner: "Learner", group: Group, greedy: bool) -> None:
-        self._learner, self._group = learner, group
+    def __init__(self, learner: Trainable, steps: Steps, group: Group, greedy: bool) -> None:
+        self._learner, self._steps, self._group = learner, steps, group
         self._carriers = learner.acting_carriers if greedy else learner.carriers
         widths = {net.carry_key: net.carry_size for net in self._carriers}
         widths |= {} if greedy else {"noise": learner.noise_size}
-        own = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
+        blanks = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
         training = any(group.clock is clock for clock in learner.context.clocks)
-        learner.eval()
-        name, compiler = f"{type(learner).__name__}.act", learner.context.compiler
-        self._inputs = self._build(name, group.rows.percept | own, compiler if training else compiler.without_builds())
+        compiler = learner.context.compiler
+        self._inputs = self._build(group.rows.percept | blanks, compiler if training else compiler.without_builds())
         self._noise = self._inputs.get("noise")
         color, seed = learner.settings.noise_color, learner.context.seed
         colored = color and training and not greedy
         self._colored = ColoredNoise(seed, group, learner.noise_size, color) if colored else None
 
-    def _build(self, name: str, example: Columns, compiler: Compiler) -> Columns:
+    def _build(self, example: Columns, compiler: Compiler) -> Columns:
         """Make `_run`, and return the arrays that it reads."""
-        step = Step(name, self._learner, self._decide, example, compiler, 2 * compiler.from_frame)
-        self._run: Any = step.__call__
+        step = self._steps.new_step("act", self._decide, example, compiler, turn=2)
+        self._run: Callable[[Columns], Columns] = step.__call__
         return step.inputs
 
     def act(self, rng: np.random.Generator) -> None:
@@ -62,7 +60,7 @@ class Actor:
 
     def _decide(self, batch: Batch) -> Batch:
         with torch.no_grad():
-            batch = self._learner.reader.read(batch)
+            batch = self._steps.reader.read(batch)
             decision = self._learner.act(batch, batch.get("noise"))
             if self._group.log_policy is None:
                 decision.pop("log_policy", None)

@@ -3,9 +3,10 @@
 import inspect
 import sys
 from collections import deque
+from collections.abc import Callable
 from enum import Enum
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,18 +46,53 @@ def _name_of(key: Any) -> Key:
     return key if type(key) in (str, int) else f"[{key!r}]"
 
 
+class StateMethods(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+class View:
+    """How to look into one kind of component. This one is for environments."""
+
+    def members(self, holder: Any) -> dict[Any, Any] | None:
+        return members_of(holder)
+
+    def is_component(self, holder: Any) -> bool:
+        """Whether it is of the kind that users write, and not merely something that one of those holds."""
+        return all(hasattr(type(holder), name) for name in ("step", "reset"))
+
+    def is_taken_apart(self, value: Any) -> bool:
+        """Whether plain data has to be saved member by member, since the members must keep their identity."""
+        return False
+
+    def state_methods(self, holder: Any) -> StateMethods | None:
+        """Those by which an object gives its state, and takes it back."""
+        return users_state_methods(holder) if self.is_component(holder) else None
+
+
+def users_state_methods(holder: Any) -> StateMethods | None:
+    if not all(hasattr(type(holder), name) for name in ("get_state", "set_state")):
+        return None
+    try:
+        inspect.signature(holder.get_state).bind()
+        inspect.signature(holder.set_state).bind(None)
+    except TypeError:
+        return None
+    return StateMethods(holder.get_state, holder.set_state)
+
+
 class Finder:
     """Follows paths from `root`. It reads each holder once, so make a new one after changing what holds what."""
 
-    def __init__(self, root: object) -> None:
-        self._root = root
+    def __init__(self, root: object, view: View) -> None:
+        self._root, self._view = root, view
         self._members: dict[Path, dict[Any, Any]] = {}
 
     def find(self, path: Path) -> Any:
         if not path:
             return self._root
         if path[:-1] not in self._members:
-            self._members[path[:-1]] = members_of(self.find(path[:-1])) or {}
+            self._members[path[:-1]] = self._view.members(self.find(path[:-1])) or {}
         if path[-1] not in self._members[path[:-1]]:
             raise NoPlaceError
         return self._members[path[:-1]][path[-1]]
