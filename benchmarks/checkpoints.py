@@ -17,7 +17,7 @@ import psutil
 from lab import print_table
 
 import slm_lab
-from slm_lab.experiment.training import Training
+from slm_lab.experiment.session.training import Training
 
 
 def fill(session: slm_lab.Session, size: int) -> None:

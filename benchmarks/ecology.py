@@ -27,7 +27,7 @@ from ecology_baseline import Baseline
 from lab import print_table
 
 import slm_lab
-from slm_lab.experiment.training import Training
+from slm_lab.experiment.session.training import Training
 
 SEEDS = range(5)
 WARM_UP = 1200  # frames, after which the founders are dead and their heirs are out of step
@@ -69,7 +69,7 @@ def lab_speed(name: str, frames: int) -> dict[str, Any]:
     digests: dict[str, int] = {}  # the births so far, when each compiled step was first asked for
     with training(spec_of(name, {"meta.log_frequency": 100, "meta.checkpoint_frequency": 10**6})) as found:
         session, pauses, _ = found
-        env, compiler, load, step = session.habitat, session.compiler, session.compiler.load, session.loop.tick
+        env, compiler, load, step = session.driver.habitat, session.compiler, session.compiler.load, session.loop.tick
         steps = 0
 
         def noting_load(title: str, digest: str, *rest: Any) -> Any:
@@ -131,7 +131,7 @@ def memory() -> list[dict[str, str]]:
     rows: list[dict[str, str]] = []
     with training(spec_of("ecology", MAYFLIES)) as (session, pauses, _):
         for _ in pauses:
-            world = session.habitat.world
+            world = session.driver.habitat.world
             if (births := world.lives - world.rules.num_agents) >= 10_000 * (len(rows) + 1):
                 size = psutil.Process().memory_info().rss / 1e6
                 rows.append({"Births": f"{births:,}", "Bodies": str(len(world.creatures)), "MB": f"{size:.0f}"})

@@ -31,7 +31,7 @@ def final_return(name: str, dataset: Path, out: Path, seed: int, **agent: Any) -
 
 
 def offline_rows(folder: Path) -> list[dict[str, str]]:
-    from slm_lab.experiment.extraction import extract
+    from slm_lab.experiment.runs.extraction import extract
 
     def record(file: str, name: str, out: Path, episodes: int, trained: bool = True) -> str:
         spec = slm_lab.load_spec(file, name, {"meta.seed": 0, "meta.eval_frequency": None, "meta.workers": 1})

@@ -22,8 +22,8 @@ from matplotlib.ticker import MaxNLocator
 
 import slm_lab
 from slm_lab.env.gymnasium.factory import Factory
-from slm_lab.experiment.playback import Playback
-from slm_lab.experiment.spec import load_run_spec
+from slm_lab.experiment.assembly.spec import load_run_spec
+from slm_lab.experiment.runs.playback import Playback
 from slm_lab.storage.saved_run import SavedRun
 from slm_lab.workers.process import usable_cores
 

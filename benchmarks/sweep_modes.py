@@ -15,7 +15,7 @@ from sweep_meter import Case, Job
 from sweep_training import CAR, HIDDEN, SHAPES, Block, least_training, spec_of
 
 import slm_lab
-from slm_lab.experiment.extraction import extract
+from slm_lab.experiment.runs.extraction import extract
 
 Command = tuple[list[Any], Callable[[Block], float]]  # arguments, and the baseline given the summary that they print
 _CARDS, _LENGTH = "Blackjack-v1", SHAPES[CAR][-1]

@@ -10,7 +10,7 @@ from sweep_bare import Bare
 from sweep_meter import Case, Job
 
 import slm_lab
-from slm_lab.experiment.training import Training
+from slm_lab.experiment.session.training import Training
 
 Block = dict[str, Any]
 HIDDEN, BATCH, COPIES = [192, 96], 96, 6

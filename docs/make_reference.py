@@ -22,8 +22,8 @@ from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.pettingzoo.settings import PettingZooSettings
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.env.unity.settings import UnitySettings
-from slm_lab.experiment.meta import MetaSettings
-from slm_lab.experiment.search.settings import Objective, Pruner
+from slm_lab.experiment.assembly.meta import MetaSettings
+from slm_lab.experiment.assembly.objective import Objective, Pruner
 from slm_lab.space.layout import BodySettings
 
 PAGE = Path(__file__).with_name("spec-reference.md")

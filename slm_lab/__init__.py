@@ -11,10 +11,9 @@ if TYPE_CHECKING:
     from slm_lab.analysis.report import write_report
     from slm_lab.cli.progress import Display
     from slm_lab.dataset.extractor import Extractor
-    from slm_lab.experiment.search.experiment import Experiment
-    from slm_lab.experiment.session import Session, get_session_data
-    from slm_lab.experiment.spec import Spec, load_spec, make_spec
-    from slm_lab.experiment.trial import Trial
+    from slm_lab.experiment.assembly.spec import Spec, load_spec, make_spec
+    from slm_lab.experiment.runs.search.experiment import Experiment
+    from slm_lab.experiment.runs.trial import Session, Trial, get_session_data
     from slm_lab.rollout.policy import load_policy
     from slm_lab.space.volume import nanflatten, ndenumerate_nonan
     from slm_lab.spec.errors import RunError, SpecError
@@ -54,10 +53,9 @@ _HOMES = {
     "analysis.report": ("write_report",),
     "cli.progress": ("Display",),
     "dataset.extractor": ("Extractor",),
-    "experiment.search.experiment": ("Experiment",),
-    "experiment.session": ("Session", "get_session_data"),
-    "experiment.spec": ("Spec", "load_spec", "make_spec"),
-    "experiment.trial": ("Trial",),
+    "experiment.runs.search.experiment": ("Experiment",),
+    "experiment.assembly.spec": ("Spec", "load_spec", "make_spec"),
+    "experiment.runs.trial": ("Session", "Trial", "get_session_data"),
     "rollout.policy": ("load_policy",),
     "space.volume": ("nanflatten", "ndenumerate_nonan"),
     "spec.errors": ("RunError", "SpecError"),

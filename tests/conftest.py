@@ -29,4 +29,4 @@ def _own_compile_cache(tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """A report takes longer than a tiny run."""
-    monkeypatch.setattr("slm_lab.experiment.record.Record._write_report", lambda _: None)
+    monkeypatch.setattr("slm_lab.experiment.runs.record.Record._write_report", lambda _: None)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import slm_lab
-from slm_lab.experiment.record import Record
+from slm_lab.experiment.runs.record import Record
 from slm_lab.rollout.generations import Generations
 from slm_lab.rollout.loop import Loop
 from tests.support import session_of

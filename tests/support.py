@@ -76,7 +76,7 @@ def game(algorithm, env, frames=2000, **keys):
 
 def record(out, env, policy=None, episodes=10, **env_keys):
     """Extract a dataset from a class of tests.envs, or an id."""
-    from slm_lab.experiment.extraction import extract
+    from slm_lab.experiment.runs.extraction import extract
 
     extract(slm_lab.Spec.parse(blocks(env=env, **env_keys)), policy, out, episodes, None, 0)
     return str(out)

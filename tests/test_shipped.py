@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from slm_lab.cli.main import app
-from slm_lab.experiment.runner import RemoteRunner
+from slm_lab.experiment.runs.runner import RemoteRunner
 from slm_lab.rollout import baseline
 from slm_lab.spec.files import read_spec_file, shipped_folder
 from slm_lab.workers.executor import Processes
@@ -100,11 +100,11 @@ def test_every_mode(case, workers, tmp_path, monkeypatch, no_report):
     file, name, blocks = SHIPPED[case]
     monkeypatch.chdir(ROOT)
     monkeypatch.delenv("DISPLAY", raising=False)
-    monkeypatch.setattr("slm_lab.experiment.dispatch.Processes", lambda *_: workers)
-    monkeypatch.setattr("slm_lab.experiment.footprint.usable_cores", lambda: 2)
+    monkeypatch.setattr("slm_lab.experiment.runs.dispatch.Processes", lambda *_: workers)
+    monkeypatch.setattr("slm_lab.experiment.runs.footprint.usable_cores", lambda: 2)
     for name_of_count in ("_EPISODES", "_ROUND"):
         monkeypatch.setattr(baseline, name_of_count, 1)
-    monkeypatch.setattr("slm_lab.experiment.habitats.VISIT_FRAMES", 2)
+    monkeypatch.setattr("slm_lab.experiment.session.drivers.world.VISIT_FRAMES", 2)
     monkeypatch.setattr("slm_lab.analysis.report._write_plot", lambda _, plot: str(plot.draw()))  # most of its time
     envs, agents, run = listed(blocks["env"]), listed(blocks["agent"]), tmp_path / "run"
     kind, algorithm = envs[0].get("kind", "gymnasium"), agents[0]["algorithm"]["name"]

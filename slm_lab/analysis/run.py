@@ -15,7 +15,7 @@ import pandas as pd
 
 from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import SpecError
-from slm_lab.storage.saved_run import has_failed, with_news
+from slm_lab.storage.saved_run import SavedRun, has_failed, session_path
 
 BODY = ["a", "e", "b"]
 LIFE_COLUMNS = ["life", "age", "policy_score"]  # that an ecology's evaluations have
@@ -29,7 +29,8 @@ class Run:
         self.path = path
         self._credentials = find_credentials(self._read_json(path / "spec.json"))
         self.name, self.spec = self._read_spec(path / "spec.json")
-        self.summary = masked(with_news(self._read_json(path / "summary.json"), path), self._credentials)
+        self.saved = SavedRun(path)
+        self.summary, self.trial = masked(self.saved.summary, self._credentials), self.saved.best_trial
         self.search: dict[str, Any] | None = self.summary.get("search")
         self.sessions: list[Entry] = self.summary.get("sessions", [])
 
@@ -41,14 +42,6 @@ class Run:
             return pd.DataFrame(columns=[*numeric, "state", "error"])
         rows = pd.read_csv(path, dtype=str, keep_default_na=False).map(masked, credentials=self._credentials)
         return rows.assign(**{name: finite(rows[name]) for name in numeric})
-
-    @cached_property
-    def trial(self) -> int:
-        """The winner of a search; until there is one, its leader."""
-        if self.search and self.search.get("best_trial") is not None:
-            return int(self.search["best_trial"])
-        started = [entry["trial"] for entry in self.sessions]
-        return int(next((trial for trial in self.trials["trial"] if trial in started), min(started, default=0)))
 
     @cached_property
     def trial_spec(self) -> dict[str, Any]:
@@ -133,7 +126,7 @@ class Run:
         return label if len(self.pairs) == 1 else f"({a}, {e}) {label}"
 
     def session_table(self, entry: Entry, table: str) -> pd.DataFrame:
-        return _read_csv(self.path / f"t{entry['trial']}" / f"s{entry['session']}" / f"{table}.csv")
+        return _read_csv(session_path(self.path, entry["trial"], entry["session"]) / f"{table}.csv")
 
     def _read_sessions(self, table: str, entries: Sequence[Entry], columns: Sequence[str]) -> pd.DataFrame:
         parts = [self.session_table(own, table) for own in entries]

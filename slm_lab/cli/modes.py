@@ -9,12 +9,11 @@ from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
-from slm_lab.experiment.extraction import extract
-from slm_lab.experiment.footprint import Footprint, sessions_at_once
-from slm_lab.experiment.playback import Playback
-from slm_lab.experiment.session import Session
-from slm_lab.experiment.spec import Spec, load_run_spec, load_spec
-from slm_lab.experiment.trial import Trial
+from slm_lab.experiment.assembly.spec import Spec, load_run_spec, load_spec
+from slm_lab.experiment.runs.extraction import extract
+from slm_lab.experiment.runs.footprint import Footprint, sessions_at_once
+from slm_lab.experiment.runs.playback import playback_of
+from slm_lab.experiment.runs.trial import Session, Trial
 from slm_lab.rollout.policy import load_policy
 from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import SpecError
@@ -55,7 +54,7 @@ def _given_spec(request: Request) -> Spec | None:
 def _prepare(request: Request) -> Any:
     kind: Any = Trial
     if request.mode == "search":
-        from slm_lab.experiment.search.experiment import Experiment
+        from slm_lab.experiment.runs.search.experiment import Experiment
 
         kind = Experiment
     spec = _given_spec(request)
@@ -71,7 +70,7 @@ def _check(request: Request) -> dict[str, Any]:
     spec = _given_spec(request) or load_run_spec(SavedRun(request.run, request.trust), None, request.overrides)
     search, sessions = {}, spec.meta.max_session
     if spec.search:
-        from slm_lab.experiment.search.plan import Plan
+        from slm_lab.experiment.runs.search.plan import Plan
 
         plan = Plan(spec)
         search = {"search": {"trials": plan.trials, "parameters": [own.name for own in plan.parameters]}}
@@ -92,7 +91,7 @@ def _play(request: Request) -> dict[str, Any]:
         )
     if (options["agent"] or 0) >= len(spec.agent):
         raise SpecError(f"the run has no agent {options['agent']}")
-    playback = Playback(saved, spec, entries, options["checkpoint"])
+    playback = playback_of(saved, spec, entries, options["checkpoint"])
     if request.mode == "export":
         return playback.export(options["agent"], out)
     if request.mode == "enjoy":

@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from slm_lab.experiment.progress import MAX_BODIES
-from slm_lab.experiment.resolve import learner_rows
-from slm_lab.experiment.session import Session
+from slm_lab.experiment.assembly.resolve import learner_rows
+from slm_lab.experiment.runs.trial import Session
+from slm_lab.experiment.session.progress import MAX_BODIES
 
 _MOST_GROUPS = 200
 
@@ -25,7 +25,7 @@ def inspect(session: Session) -> dict[str, Any]:
             "agent": spec.agent[group.a].name,
             "env": group.env_name,
             "copies": group.copies,
-            "stepping": "a generation at a time" if session.evolving else session.envs[group.e].stepping,
+            "stepping": session.driver.stepping(group.e),
             "observation_space": one_line(group.states),
             "action_space": one_line(group.actions),
         }
@@ -35,7 +35,7 @@ def inspect(session: Session) -> dict[str, Any]:
         {
             "name": settings.name,
             "parameters": agent.algorithm.count_parameters(),
-            "candidates": cast(Any, agent.algorithm).count_candidates() if settings.evolves else None,
+            "candidates": session.driver.candidates(agent.a),
             "share_weights": settings.share_weights,
             "frozen": settings.frozen,
             "updates_per_frame": None

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from slm_lab.cli.printing import describe_population
-from slm_lab.experiment.progress import FIGURES, BodyProgress, Progress
-from slm_lab.experiment.runner import Job, Update
+from slm_lab.experiment.runs.runner import Job, Update
+from slm_lab.experiment.session.progress import FIGURES, BodyProgress, Progress
 
 _PLAIN_SECONDS = 10.0
 _MAX_SESSIONS = 8

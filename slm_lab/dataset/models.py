@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from slm_lab.dataset.behavior import Player
 from slm_lab.dataset.episode import Padding, has_channels_last
-from slm_lab.dataset.players import Player
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.info import flat_mask
 from slm_lab.space.leaves import OUTLINES, SPACES, leaves, nest, outlines, pick

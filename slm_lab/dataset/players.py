@@ -10,22 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from slm_lab.dataset.behavior import Player
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.info import flat_mask
 from slm_lab.space.actions import ActionCodec, draw_into
 from slm_lab.space.leaves import outlines
 from slm_lab.space.observations import MASK
 from slm_lab.spec.errors import RunError, SpecError, show
-
-
-class Player:
-    def begin(self, rng: np.random.Generator) -> None:
-        """Start an episode, in which all that is random comes from `rng`."""
-        self.rng = rng
-
-    def act(self, observation: Any, reward: float, info: dict[str, Any]) -> Any:
-        """`reward` is that of the last step."""
-        raise NotImplementedError
 
 
 class RandomPlayer(Player):

@@ -15,3 +15,10 @@ class Findings:
     restorable: bool = False  # given the attributes of another copy in mid-episode, it goes on as that one does
     carries: bool = False  # some attribute outlives a seeded reset
     copy_bytes: int = 0  # the memory that a further copy takes
+
+
+def unrepeatable_text(name: str) -> str:
+    return (
+        f"One seed does not give one run: {name} played two different episodes from the same seed and actions, so it "
+        "is not repeatable. Have it draw all that is random from the seed of its reset, as self.np_random does."
+    )

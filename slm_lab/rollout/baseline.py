@@ -12,10 +12,11 @@ from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.evaluation import Evaluator
 
 COLUMNS = ("a", "e", "b", "episodes", "total_reward")
+BaselineRow = tuple[int, int, int, int, float]
 _ROUND, _EPISODES, _STEPS = 10, 100, 10_000
 
 
-def random_returns(env: Env, purpose: Purpose, allowance: Allowance) -> list[tuple[int, int, int, int, float]]:
+def random_returns(env: Env, purpose: Purpose, allowance: Allowance) -> list[BaselineRow]:
     """A row for each body, with every seat played at random.
 
     It plays 100 episodes, or fewer if they take 10,000 steps or more than an evaluation's `allowance`.

@@ -1,9 +1,11 @@
 """Reading a run folder."""
 
 import contextlib
+import csv
 import json
 import logging
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +48,16 @@ class SavedRun:
     def is_search(self) -> bool:
         return self.summary.get("mode") == "search"
 
+    @cached_property
+    def best_trial(self) -> int:
+        """The winner of a search. Until there is one it is the leader, by the search's own objective."""
+        if (winner := self.summary.get("search", {}).get("best_trial")) is not None:
+            return int(winner)
+        started, ranked = {entry["trial"] for entry in self.summary["sessions"]}, []
+        with contextlib.suppress(FileNotFoundError), (self.path / "trials.csv").open(encoding="utf-8") as file:
+            ranked = [int(row["trial"]) for row in csv.DictReader(file)]
+        return next((trial for trial in ranked if trial in started), min(started, default=0))
+
     def spec_file(self, trial: int = 0) -> Path:
         """The file with the spec that a trial ran."""
         return (self.path / f"t{int(trial)}" if self.is_search else self.path) / "spec.json"
@@ -55,9 +67,7 @@ class SavedRun:
         entries = self.summary["sessions"]
         if not entries:
             raise SpecError(f"{self.path} has no session yet")
-        if trial is None:
-            trial = self.summary.get("search", {}).get("best_trial")
-            trial = max(entries, key=_score)["trial"] if trial is None else trial
+        trial = self.best_trial if trial is None else trial
         if session is None and any(entry["trial"] == trial and not has_failed(entry) for entry in entries):
             entries = [entry for entry in entries if not has_failed(entry)]
         for kind, wanted in (("trial", trial), ("session", session)):
@@ -120,10 +130,10 @@ def read_summary(run: Path) -> dict[str, Any]:
     except ValueError:
         raise DamagedError(f"{path} is damaged: it is not JSON.") from None
     check_format(summary, path)
-    return with_news(summary, run)
+    return _with_news(summary, run)
 
 
-def with_news(summary: dict[str, Any], run: Path) -> dict[str, Any]:
+def _with_news(summary: dict[str, Any], run: Path) -> dict[str, Any]:
     """A summary with the entries that its run has written since."""
     with contextlib.suppress(FileNotFoundError):
         news = [json.loads(line) for line in (run / NEWS).read_bytes().split(b"\n")[:-1]]  # the last may be cut short

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import Any
 
-from slm_lab.spec.errors import SpecError
 from slm_lab.workers.process import Worker
 
 Answer = tuple[int, Any]  # a slot, and what its call returned or raised
@@ -86,13 +85,3 @@ class Processes(Executor):
         except Exception as error:
             self._workers.pop(slot).close()
             return slot, error
-
-
-def ray_cluster(
-    factory: Callable[[], Any], most: int, threads: float, address: str | None, gpus: int | None = None
-) -> Executor:
-    try:
-        from slm_lab.workers.cluster import Cluster
-    except ImportError:
-        raise SpecError('Ray needs an extra: pip install ".[ray]"', "meta", "executor") from None
-    return Cluster(factory, most, threads, address, gpus)

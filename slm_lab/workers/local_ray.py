@@ -38,25 +38,9 @@ class _Keeper:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback, and no search for a route out
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-        from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-        from ray._private.node import Node
-        from ray._private.parameter import RayParams
+        from slm_lab.workers.ray_internals import start_node
 
-        class QuietNode(Node):
-            def start_api_server(self, **_: Any) -> None:
-                """Even with the dashboard and usage statistics off, it would query the clouds' metadata servers."""
-
-        ensure_token_if_auth_enabled()
-        settings = RayParams(
-            gcs_address=head,
-            node_ip_address="127.0.0.1",
-            num_cpus=cpus,
-            num_gpus=gpus,
-            resources={"TPU": 0},  # Ray would ask a metadata server about any that it found
-            include_dashboard=False,
-            no_monitor=True,
-        )
-        self._node = QuietNode(settings, head=head is None, shutdown_at_exit=False)
+        self._node = start_node(cpus, gpus, head)
         return self._node.gcs_address
 
     def close(self) -> None:

@@ -10,10 +10,10 @@ from contextlib import ExitStack, closing, contextmanager
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, services
 
 from slm_lab.spec.errors import SpecError, show
 from slm_lab.workers.local_ray import LocalNode
+from slm_lab.workers.ray_internals import is_on_a_node, joining_as_told
 
 _CONNECT_SECONDS = 5.0
 
@@ -48,21 +48,18 @@ def _check_reachable(address: str) -> None:
         raise _refusal(f'Ray\'s address should be HOST:PORT, ray://HOST:PORT or "auto", not {show(address)}') from None
     except OSError as error:
         raise _refusal(f"no Ray answers at {address}: {error.strerror or error}") from None
-    if not (is_client or services.find_node_ids()):
+    if not (is_client or is_on_a_node()):
         raise _refusal(f"this machine is no node of a Ray at {address}. Run: ray start --address {address}")
 
 
 def _join(address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
-    usual = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.NUM_REDIS_GET_RETRIES
-    # Ray would swap a loopback address for the one that leads to a public DNS server, and try twenty times.
-    ray_constants.ENABLE_RAY_CLUSTER, ray_constants.NUM_REDIS_GET_RETRIES = False, 1
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        with joining_as_told():
+            ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         raise _refusal(f"cannot join the Ray at {address}: {' '.join(str(error).split())}") from None
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.NUM_REDIS_GET_RETRIES = usual
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would exit without saving
 

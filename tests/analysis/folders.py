@@ -38,7 +38,7 @@ def write_summary(path, sessions, name="demo", agent=None, env=None, baseline=No
     path.mkdir(parents=True, exist_ok=True)
     spec = {"agent": agent or {"name": "PPO"}, "env": env or {"name": "Pole"}, "meta": {}}
     (path / "spec.json").write_text(json.dumps({name: spec}))
-    (path / "summary.json").write_text(json.dumps({"status": "finished", "sessions": sessions} | summary))
+    (path / "summary.json").write_text(json.dumps({"format": 2, "status": "finished", "sessions": sessions} | summary))
     for entry in sessions if baseline is not None else ():
         rows = [dict(zip("aeb", body["aeb"], strict=True), total_reward=baseline) for body in entry["bodies"]]
         write_csv(path / f"t{entry['trial']}" / "baseline.csv", rows)

@@ -12,7 +12,7 @@ import torch
 import slm_lab
 from slm_lab.compute import gpu, hardware
 from slm_lab.compute.device import DeviceColumn, DeviceCopy, OnDevice, release_graphs
-from slm_lab.experiment.footprint import Footprint, sessions_at_once
+from slm_lab.experiment.runs.footprint import Footprint, sessions_at_once
 from slm_lab.spec.settings import with_defaults
 from tests.compute.test_compiled_agrees import CASES
 from tests.resuming import finished, outcome
@@ -101,7 +101,7 @@ def test_a_gpu_that_cannot_make_an_update_as_the_cpu_does_is_not_used(fault, mon
 
 
 def test_the_device_is_recorded_and_a_resume_on_another_has_a_caveat(device, tmp_path, monkeypatch, no_report):
-    monkeypatch.setattr("slm_lab.experiment.session.device_name", lambda _: "Some GPU")
+    monkeypatch.setattr("slm_lab.experiment.session.parts.device_name", lambda _: "Some GPU")
     monkeypatch.setattr("slm_lab.agent.settings.has_fast_bfloat16", lambda on: on is None)
     [entry] = session_of(blocks("SoftActorCritic", frames=8, agent=WIDE), tmp_path).run()["sessions"]
     net = slm_lab.load_spec(tmp_path / "spec.json", "spec").agent[0].net
@@ -170,7 +170,7 @@ def test_a_capture_has_its_own_stream_and_no_collection_and_its_graph_lives_unti
 
 
 def test_no_more_sessions_run_at_once_than_the_gpus_hold(monkeypatch):
-    monkeypatch.setattr("slm_lab.experiment.footprint.usable_cores", lambda: 64)
+    monkeypatch.setattr("slm_lab.experiment.runs.footprint.usable_cores", lambda: 64)
     monkeypatch.setattr(hardware, "cuda_devices", lambda: [0, 1])
     monkeypatch.setattr(hardware, "gpu_memory", lambda index: (0, (10 + index) * 10**9))
     spec = session_of(blocks(meta={"workers": 64})).spec

@@ -39,7 +39,7 @@ def test_a_replay_counts_at_the_size_that_the_budget_lets_it_reach(limit):
 
 def test_the_replays_of_sessions_that_run_at_once_must_fit_together(limit, tmp_path, monkeypatch):
     limit.write_text(str(130 * 10**6))  # for two replays of 58 MB
-    monkeypatch.setattr("slm_lab.experiment.footprint.usable_cores", lambda: 8)
+    monkeypatch.setattr("slm_lab.experiment.runs.footprint.usable_cores", lambda: 8)
     spec = blocks("DQN", "CartPole-v1", 10**6, meta={"max_session": 3, "workers": None})
     search = spec | {"search": {"agent.algorithm.gamma__grid_search": [0.9]}}
 

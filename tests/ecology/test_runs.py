@@ -73,7 +73,7 @@ def test_each_creature_learns_its_own_reward(name, algorithm, net):
     agent = {"algorithm": algorithm | {"gamma": 0, "normalize_advantages": True, "entropy_coef_spec": 0.2}, "net": net}
     session = session_of(ecology(name, agent=agent, num_agents=2, sight_len=1, ema_alpha=0.5))
     session.begin()
-    world = session.habitat.world
+    world = session.driver.habitat.world
     world.genomes[:] = np.eye(21)[[3, 14]]
     advance(session, 1)
     assert world.policy_score == pytest.approx(np.log(20), abs=0.05)
@@ -95,7 +95,7 @@ def test_a_life_learns_from_exactly_its_own_steps_with_its_death(monkeypatch, sm
     monkeypatch.setattr(OnPolicy, "sample", noting)
     session = session_of(ecology("PPO", agent=TINY, **BUSY))
     session.begin()
-    world = session.habitat.world
+    world = session.driver.habitat.world
     for _ in range(60):
         acting, seen = world.living, world.windows.copy()
         session.loop.tick()
@@ -121,7 +121,7 @@ def starts_of(spec, frames):
     session.begin()
     for _ in range(frames):
         session.loop.tick()
-        world, group = session.habitat.world, session.aeb_space.groups[0]
+        world, group = session.driver.habitat.world, session.aeb_space.groups[0]
         for slot in world.living[world.creatures["birth"][world.living] == world.frame - 1]:
             member = algorithm_of(session).learner_of(group, slot)[1]
             assert not any(member.arrays[f"optimizers.0.{name}"].any() for name in ("count", "moment0", "moment1"))
@@ -165,13 +165,13 @@ def test_a_birth_asks_for_no_step_that_the_founders_did_not(batched, monkeypatch
         return lambda given: functional(*given)
 
     monkeypatch.setattr(Compiler, "load", load)
-    monkeypatch.setattr("slm_lab.experiment.resolve.has_cpp_compiler", lambda: True)
+    monkeypatch.setattr("slm_lab.experiment.assembly.resolve.has_cpp_compiler", lambda: True)
     rules = BUSY | {"mating_cooldown_len": 9, "aging_rate": 0.004}
     session = play(ecology("PPO", agent=TINY, meta={"compile": True}, **rules), 8)
     founders = set(asked)
-    assert session.habitat.world.lives == 6 and len(founders) == 3
+    assert session.driver.habitat.world.lives == 6 and len(founders) == 3
     advance(session, 60)
-    assert set(asked) == founders and len(session.aeb_space.groups) > 1 and session.habitat.world.lifetime > 0
+    assert set(asked) == founders and len(session.aeb_space.groups) > 1 and session.driver.habitat.world.lifetime > 0
 
 
 def test_the_tables_agree_with_each_other(tmp_path, no_report, small_blocks):
@@ -238,10 +238,10 @@ def test_a_stopped_run_resumes_exactly(agent, batched, tmp_path, monkeypatch, no
 
 
 def test_a_search_minimises_the_score_prunes_on_it_and_never_prefers_extinction(tmp_path, monkeypatch, no_report):
-    from slm_lab.experiment.runner import Runner
-    from slm_lab.experiment.search.experiment import Experiment
+    from slm_lab.experiment.runs.runner import Runner
+    from slm_lab.experiment.runs.search.experiment import Experiment
 
-    monkeypatch.setattr("slm_lab.experiment.search.experiment.make_executor", lambda *_, **__: InProcess(Runner))
+    monkeypatch.setattr("slm_lab.experiment.runs.search.experiment.make_executor", lambda *_, **__: InProcess(Runner))
     meta = {"eval_frequency": 10, "leaders": 0, "pruner": {"name": "median", "startup_trials": 1}}
     # Random play is the closer to a creature's optimum, the higher the temperature.
     grid = {"env.greedy_temperature__grid_search": [1, 0.01, 10], "env.aging_rate__grid_search": [0, 0.5]}
@@ -255,9 +255,9 @@ def test_a_search_minimises_the_score_prunes_on_it_and_never_prefers_extinction(
 
 
 def test_a_winner_that_dies_out_on_fresh_seeds_is_not_confirmed(tmp_path, monkeypatch, no_report):
-    from slm_lab.experiment.runner import Runner
+    from slm_lab.experiment.runs.runner import Runner
 
-    monkeypatch.setattr("slm_lab.experiment.search.experiment.make_executor", lambda *_, **__: InProcess(Runner))
+    monkeypatch.setattr("slm_lab.experiment.runs.search.experiment.make_executor", lambda *_, **__: InProcess(Runner))
     begin, seeds = EcologyEnv._begin, []
 
     def harsher_after_the_first_seed(env, seed):
@@ -279,7 +279,7 @@ def test_a_winner_that_dies_out_on_fresh_seeds_is_not_confirmed(tmp_path, monkey
 
 
 def test_dev_and_enjoy_show_the_grid_and_change_nothing(tmp_path, monkeypatch, no_report):
-    monkeypatch.setattr("slm_lab.experiment.habitats.VISIT_FRAMES", 3)
+    monkeypatch.setattr("slm_lab.experiment.session.drivers.world.VISIT_FRAMES", 3)
     for name in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(name, raising=False)
     run, file = tmp_path / "run", write_spec(tmp_path, ecology(frames=5, width=2, height=1, num_agents=2))

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import slm_lab
 from slm_lab.agent.noise import colored_normal
 from slm_lab.cli.main import app
-from slm_lab.experiment.diagnosis import Record, diagnose
+from slm_lab.experiment.session.diagnosis import Record, diagnose
 from tests.resuming import finished, outcome, stop_at
 from tests.support import LEARNERS, algorithm_of, blocks, play, run_cli, session_of, write_spec
 

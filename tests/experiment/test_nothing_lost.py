@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import slm_lab
 from slm_lab.cli.main import app
-from slm_lab.experiment import record as records
+from slm_lab.experiment.runs import record as records
 from slm_lab.spec.errors import MachineError
 from slm_lab.storage.saved_run import SavedRun
 from tests.envs import Counter

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import slm_lab
-from slm_lab.experiment import resolve
+from slm_lab.experiment.assembly import resolve
 from slm_lab.storage.archive import read_archive
 from tests.support import algorithm_of, blocks, session_of
 

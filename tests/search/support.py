@@ -10,8 +10,8 @@ from unittest import mock
 import optuna
 
 import slm_lab
-from slm_lab.experiment.record import Record
-from slm_lab.experiment.runner import Runner
+from slm_lab.experiment.runs.record import Record
+from slm_lab.experiment.runs.runner import Runner
 from slm_lab.workers.executor import InProcess
 from tests.support import ROOT, blocks, command
 
@@ -29,7 +29,7 @@ def without_report():
 def quickly():
     """Searches run in this process and draw no report: a worker and a report each take longer than they do."""
     with (
-        mock.patch("slm_lab.experiment.search.experiment.make_executor", lambda *_, **__: InProcess(Runner)),
+        mock.patch("slm_lab.experiment.runs.search.experiment.make_executor", lambda *_, **__: InProcess(Runner)),
         without_report(),
     ):
         yield

@@ -3,8 +3,8 @@
 import pytest
 
 import slm_lab
-from slm_lab.experiment.search.plan import Plan
-from slm_lab.experiment.search.space import read_parameters
+from slm_lab.experiment.runs.search.plan import Plan
+from slm_lab.experiment.runs.search.space import read_parameters
 from slm_lab.spec.files import read_spec_file
 from tests.experiment.test_real_specs import SAMPLES
 from tests.search.support import paying
@@ -64,7 +64,7 @@ def test_a_grid_with_sampled_keys_repeats_each_cell():
 
 
 def test_trials_that_share_their_code_compile_it_where_one_session_would_not(monkeypatch):
-    monkeypatch.setattr("slm_lab.experiment.search.plan.has_cpp_compiler", lambda: True)
+    monkeypatch.setattr("slm_lab.experiment.runs.search.plan.has_cpp_compiler", lambda: True)
     spec = blocks("PPO", "CartPole-v1", 30_000, meta={"compile": "auto"})
     shared, apart = {"agent.algorithm.gamma__uniform": [0.9, 1]}, {"agent.net.hid_layers.0__randint": [8, 99]}
     chosen = [Plan(slm_lab.Spec.parse(spec | {"search": own})).blocks["meta"]["compile"] for own in (shared, apart)]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="two workers need two
 
 SCRIPT = """
 import json, os, sys, gymnasium, pytest, torch, slm_lab
-from slm_lab.experiment.record import Record
+from slm_lab.experiment.runs.record import Record
 from tests.envs import Counter
 
 class Mine(Counter):

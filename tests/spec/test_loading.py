@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import slm_lab
-from slm_lab.experiment.spec import load_run_spec
+from slm_lab.experiment.assembly.spec import load_run_spec
 from slm_lab.spec.files import read_spec_file, shipped_folder
 from slm_lab.spec.overrides import apply_overrides, parse_value
 from slm_lab.storage.saved_run import SavedRun

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import psutil
 
-from slm_lab.experiment.training import Training
+from slm_lab.experiment.session.training import Training
 from tests.support import blocks, session_of
 from tests.unity.standin import build
 

@@ -28,7 +28,8 @@ Lines = Mapping[str, Sequence[pd.DataFrame]]  # each run's label, and the popula
 
 
 def is_ecology(run: Run) -> bool:
-    return run.block("env", 0).get("kind") == "ecology"
+    """By one of its keys, so that a subclass counts too."""
+    return "policy_score_mating_threshold" in run.block("env", 0)
 
 
 def scores(run: Run) -> Iterator[Block]:

@@ -11,17 +11,18 @@ from slm_lab.analysis.page import Block, Plot, counted, first_of
 from slm_lab.analysis.plots import COLORS, GREY, WIDTH
 from slm_lab.analysis.run import Run
 from slm_lab.space.rows import Columns
-from slm_lab.storage.saved_run import SavedRun, session_path
+from slm_lab.storage.saved_run import session_path
 
 MAX_TEAMS = 40
+_TPG_KEY = "keep_registers"  # which the settings of a subclass have too
 Point = tuple[float, float]
 
 
 def program_graph(run: Run) -> Iterable[Block]:
-    agents = [a for a in sorted({a for a, _ in run.pairs}) if run.block("agent", a)["algorithm"]["name"] == "TPG"]
+    agents = [a for a in sorted({a for a, _ in run.pairs}) if _TPG_KEY in run.block("agent", a)["algorithm"]]
     if not agents:
         return
-    saved = SavedRun(run.path)
+    saved = run.saved
     entry = saved.best_session(run.trial)
     if not any((session_path(run.path, run.trial, entry["session"]) / "checkpoint").glob("*.safetensors")):
         return

@@ -16,7 +16,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from slm_lab.spec.errors import SpecError
 
 FRAME_SKIP = 4
-_REMEMBERED_LOADS = 256
 _FIXED = {"stack_num": 1, "reward_clipping": False, "episodic_life": False, "life_loss_info": False, "batch_size": 0}
 _INSTEAD = {"stack_num": "frame_op_len", "reward_clipping": "reward_scale", "episodic_life": "life_loss_info"}
 
@@ -36,22 +35,6 @@ def arguments(source: EnvSpec, kwargs: Mapping[str, Any], max_t: int | None) -> 
         raise SpecError(f"the lab's Atari preprocessing sets this itself. {instead}.", key)
     chosen = source.kwargs | {"frameskip": FRAME_SKIP} | dict(kwargs) | _FIXED
     return chosen | ({"max_num_frames_per_episode": max_t * chosen["frameskip"]} if max_t else {})
-
-
-def remember_loads(game: Any, consoles: dict[int, Any]) -> None:
-    """A seeded reset loads the ROM anew, which takes as long as 300 steps. Copies that share `consoles` do so once."""
-    load, ale = game.load_game, game.ale
-
-    def load_once() -> None:
-        if (seed := ale.getInt("random_seed")) in consoles:
-            ale.restoreState(consoles[seed])
-            return
-        load()
-        consoles[seed] = ale.cloneState(include_rng=True)
-        if len(consoles) > _REMEMBERED_LOADS:
-            del consoles[next(iter(consoles))]
-
-    game.load_game = load_once
 
 
 class Serving(gymnasium.vector.VectorWrapper):

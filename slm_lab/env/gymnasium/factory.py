@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from slm_lab.env.arguments import check_arguments, is_gymnasiums
 from slm_lab.env.gymnasium import atari
+from slm_lab.env.gymnasium.ale_internals import remember_loads
 from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.env.gymnasium.masks import vector_with_masks, with_masks
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
@@ -99,7 +100,7 @@ class Factory:
             with _blaming(self._entry, self.name, "kwargs"), self._naming_the_extra():
                 env = gymnasium.make(self.source, **({"disable_env_checker": True} | kwargs | unlimited))
             if self._consoles is not None:
-                atari.remember_loads(env.unwrapped, self._consoles)
+                remember_loads(env.unwrapped, self._consoles)
         else:
             env = self.source(**kwargs)
         return self._dressed(env)

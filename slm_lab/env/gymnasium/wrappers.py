@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from slm_lab.env.gymnasium.ale_internals import bare_game, screen_of, step_unseen
 from slm_lab.spec.errors import RunError, SpecError, show, suggest
 
 _FILLS, _AGGREGATES = ("repeat", "noop"), ("last", "first", "avg", "max", "new")
@@ -70,7 +71,7 @@ class FrameSkip(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
             raise SpecError(f"aggregating frames by {aggregate} needs a Box observation, not {space}")
         self._skip, self._aggregate = skip, aggregate
         self._noop = _zero_action(env.action_space) if fill == "noop" else None
-        self._game = _bare_game(env)
+        self._game = bare_game(env)
         if aggregate == "new" and space.dtype.kind in "ub":
             self.observation_space = gymnasium.spaces.Box(np.zeros_like(space.low), space.high, dtype=space.dtype)
         elif aggregate == "new":
@@ -88,25 +89,17 @@ class FrameSkip(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         frames, total = [], 0.0
         for index in range(self._skip):
             chosen = copy.copy(self._noop) if index and self._noop is not None else action
-            frame, reward, terminated, truncated, info = self._step_unseen(chosen)
+            frame, reward, terminated, truncated, info = (
+                step_unseen(self.env, self._game, chosen) if self._game else self.env.step(chosen)
+            )
             total += float(reward)
             if self._aggregate in ("avg", "max") or (not index and self._aggregate != "last"):
-                frames.append(self._game._get_obs() if self._game else copy.deepcopy(frame))
+                frames.append(screen_of(self._game) if self._game else copy.deepcopy(frame))
             if terminated or truncated:
                 break
         if self._aggregate == "last":
-            return self._game._get_obs() if self._game else frame, total, terminated, truncated, info
+            return screen_of(self._game) if self._game else frame, total, terminated, truncated, info
         return self._combined(frames), total, terminated, truncated, info
-
-    def _step_unseen(self, action: Any) -> Any:
-        """An Atari game's step would fetch its screen, used or not, and it has no option against that."""
-        if not self._game:
-            return self.env.step(action)
-        self._game._get_obs = lambda: None
-        try:
-            return self.env.step(action)
-        finally:
-            del self._game._get_obs
 
     def _combined(self, frames: list[Any]) -> Any:
         if self._aggregate == "first":
@@ -128,10 +121,3 @@ def _zero_action(space: gymnasium.Space) -> Any:
     if zero is None or not space.contains(zero):
         raise SpecError(f'a no-op is action 0, which {space} does not have. Use "repeat".', "fill")
     return 0 if isinstance(space, gymnasium.spaces.Discrete) else zero
-
-
-def _bare_game(env: Any) -> Any:
-    """The Atari game inside, if there is one and no wrapper around it reads its screens."""
-    while type(env) in (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.TimeLimit):
-        env = env.env
-    return env if type(env).__module__ == "ale_py.env" and hasattr(env, "_get_obs") else None

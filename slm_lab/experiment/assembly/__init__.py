@@ -1,0 +1,1 @@
+"""The assembled spec: its blocks, SLM Lab's vocabulary, its defaults, and what may change on resuming."""

@@ -1,0 +1,180 @@
+"""Using a run's saved policies: scoring, showing and exporting them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, cast
+
+from slm_lab.agent.context import UnforeseenError
+from slm_lab.agent.start import pick_bodies
+from slm_lab.compute.threads import torch_settings
+from slm_lab.env.base import Purpose
+from slm_lab.env.habitat import Habitat
+from slm_lab.experiment.assembly.changes import check_changes, inherit_env_keys
+from slm_lab.experiment.assembly.spec import Spec, load_run_spec
+from slm_lab.experiment.runs.record import versions
+from slm_lab.experiment.session.caveats import Caveats
+from slm_lab.experiment.session.drivers.ticks import Driver
+from slm_lab.experiment.session.drivers.world import Visit, WorldDriver
+from slm_lab.experiment.session.parts import with_settled_envs
+from slm_lab.experiment.session.resuming import saved_starts
+from slm_lab.experiment.session.session import BaseSession, driver_for
+from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
+from slm_lab.rollout.evaluation import Evaluator, score_bodies
+from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
+from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
+from slm_lab.rollout.video import check_video_path, has_display, record
+from slm_lab.space.leaves import OUTLINES
+from slm_lab.space.rows import Columns
+from slm_lab.space.seeds import derive_seed
+from slm_lab.spec.errors import RunError, SpecError, under
+from slm_lab.storage.archive import FORMAT
+from slm_lab.storage.files import file_stem, write_atomically
+from slm_lab.storage.saved_run import SavedRun, session_path
+from slm_lab.workers.process import usable_cores
+from slm_lab.workers.warned import show_warnings_once
+
+log = logging.getLogger(__name__)
+
+Play = Callable[[Evaluator, int, int], Columns]  # given the evaluator, its environment's `e` and a seed
+
+
+class Playback:
+    """Some sessions of a run, in the environments of `spec`. Nothing here changes the run's own files."""
+
+    def __init__(self, run: SavedRun, spec: Spec, entries: list[dict[str, Any]], checkpoint: str | None) -> None:
+        self._run, self._spec, self._entries, self._checkpoint = run, spec, entries, checkpoint
+
+    def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
+        """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes."""
+        episodes = episodes or self._spec.meta.final_eval_episodes or self._spec.meta.eval_episodes
+        return self._play("eval", episodes, seed, None, lambda evaluator, _, own: evaluator.run(own))
+
+    def enjoy(self, episodes: int | None, seed: int | None, video: Path | None, out: Path | None) -> dict[str, Any]:
+        """Show episodes in a window, or record them. With no display and no `video`, that is a new GIF in `out`."""
+        if video is None and has_display():
+            return self._show(episodes, seed)
+        names = ((out or self._run.path) / f"enjoy{f'_{number}' if number > 1 else ''}.gif" for number in count(1))
+        path = video or next(name for name in names if not name.exists())
+        check_video_path(path)
+        return self._record(episodes, seed, path)
+
+    def _show(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
+        return self._play("enjoy", episodes or 3, seed, "human", lambda evaluator, _, own: evaluator.run(own))
+
+    def _record(self, episodes: int | None, seed: int | None, path: Path) -> dict[str, Any]:
+        files = []
+
+        def play(evaluator: Evaluator, e: int, own_seed: int) -> Columns:
+            files.append(path.with_stem(f"{path.stem}_e{e}") if e else path)
+            if (played := record(evaluator, own_seed, files[-1])) is None:
+                raise RunError(f"{self._spec.env[e].name} draws no pictures, so there is nothing to record")
+            return played
+
+        return self._play("enjoy", episodes or 1, seed, "rgb_array", play) | {"files": list(map(str, files))}
+
+    def export(self, agent: int | None, out: Path | None) -> dict[str, Any]:
+        """An ONNX file for each agent, or for each of its bodies' policies where those differ."""
+        from slm_lab.rollout.export import to_onnx
+
+        entry, files = self._entries[0], []
+        policy = self._run.policy(entry, self._checkpoint)
+        agents = policy["agents"] if agent is None else [pick_agent(policy["agents"], agent)]
+        if not (learners := [saved for saved in agents if saved["settings"]["net"]]):
+            raise SpecError(f"{agents[0]['settings']['algorithm']['name']} has no net to export")
+        usual = entry == self._run.best_session() and self._checkpoint is None
+        origin = "" if usual else f"_t{entry['trial']}s{entry['session']}_{policy['checkpoint']}"
+        folder = out or self._run.path / "export"
+        for saved in learners:
+            bodies = distinct_bodies(pick_bodies(saved, None, None))
+            for packed, index in bodies:
+                name = file_stem(saved["settings"]["name"])
+                place = f"_e{int(packed['e'])}b{int(packed['slots'][index])}" if len(bodies) > 1 else ""
+                files.append(folder / f"agent{int(saved['a'])}_{name}{place}{origin}.onnx")
+                if files[-1].exists() and OUTLINES.encode() not in files[-1].read_bytes():
+                    raise SpecError(
+                        f"{files[-1]} is no earlier export, and is never overwritten. Choose another --out."
+                    )
+                write_atomically(files[-1], to_onnx(Policy(saved, packed, index)))
+        picked = {key: entry[key] for key in ("trial", "session")} | {"checkpoint": policy["checkpoint"]}
+        return self._summary("export", []) | picked | {"files": list(map(str, files))}
+
+    def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
+        show_warnings_once()
+        spec = inherit_env_keys(self._spec, load_run_spec(self._run, self._entries[0]["trial"]))
+        sessions = []
+        for entry in self._entries:
+            policy = self._run.policy(entry, self._checkpoint)
+            if len(policy["agents"]) != len(spec.agent):
+                raise SpecError(f"the run has {len(policy['agents'])} agents, and the spec {len(spec.agent)}")
+            own_seed = derive_seed(entry["seed"] if seed is None else seed, "playback")
+            bodies: list[dict[str, Any]] = []
+            caveats = Caveats()
+            with torch_settings(entry["threads"]), spec.explaining():
+                spec = with_settled_envs(spec, dict(enumerate(policy["agents"])))
+                algorithms = [unpack_agent(saved, traces=spec.meta.trace is not False) for saved in policy["agents"]]
+                for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
+                    processes = spec.meta.workers or usable_cores()
+                    purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
+                    max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
+                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t))
+                    with closing(evaluator), under("env", e), _as_mistake():
+                        bodies += score_bodies(e, play(evaluator, e, derive_seed(own_seed, "play", e)))
+                    if evaluator.shortfall and not render_mode:
+                        caveats.add("evaluation_cut_short", evaluator.shortfall)
+            known = {tuple(body["aeb"]): body for body in entry["bodies"]}
+            bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
+            played = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
+            played["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
+            played["caveats"] = caveats.texts
+            sessions.append({key: own for key, own in entry.items() if key != "score"} | played)
+        return self._summary(mode, sessions)
+
+    def _summary(self, mode: str, sessions: list[dict[str, Any]]) -> dict[str, Any]:
+        about = {"format": FORMAT, "status": "finished", "name": self._spec.name, "mode": mode}
+        return about | {"run": str(self._run.path), "sessions": sessions, "versions": versions()}
+
+
+class _WorldPlayback(Playback):
+    """A persistent world has no episodes to play. It goes on from where it stands."""
+
+    def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
+        self._require_own_world(episodes, seed)
+        log.info("An ecology plays no evaluation. These are the policy scores at which its sessions stand.")
+        return self._summary("eval", self._entries)
+
+    def _show(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
+        self._require_own_world(episodes, seed)
+        return self._visit(lambda visit: visit.run(0, on_tick=lambda env: cast(Habitat, env).show()))
+
+    def _record(self, episodes: int | None, seed: int | None, path: Path) -> dict[str, Any]:
+        self._require_own_world(episodes, seed)
+        return self._visit(lambda visit: record(visit, 0, path)) | {"files": [str(path)]}
+
+    def _require_own_world(self, episodes: int | None, seed: int | None) -> None:
+        if episodes or seed is not None or self._checkpoint == "best":
+            raise SpecError("an ecology has only its last state, so it takes no --episodes, --seed or best checkpoint")
+        check_changes(load_run_spec(self._run, self._entries[0]["trial"]), self._spec, resolved=False)
+
+    def _visit(self, watch: Callable[[Visit], object]) -> dict[str, Any]:
+        [entry], eager = self._entries, self._spec.replace(meta=self._spec.meta.replace(compile=False))
+        folder = session_path(self._run.path, entry["trial"], entry["session"])
+        with closing(BaseSession(eager, index=entry["session"], processes=1, starts=saved_starts(folder))) as session:
+            watch(Visit(session, folder))
+            shown = {"checkpoint": "last", "checkpoint_frame": entry["frames"], "train_seconds": entry["train_seconds"]}
+            return self._summary("enjoy", [entry | session.summarize() | shown])
+
+
+def playback_of(run: SavedRun, spec: Spec, entries: list[dict[str, Any]], checkpoint: str | None) -> Playback:
+    kinds: dict[type[Driver], type[Playback]] = {WorldDriver: _WorldPlayback}
+    return kinds.get(driver_for(spec), Playback)(run, spec, entries, checkpoint)
+
+
+@contextmanager
+def _as_mistake() -> Iterator[None]:
+    try:
+        yield
+    except UnforeseenError as error:
+        raise SpecError(f"the saved policy has no net for its spaces, {error.spaces}") from None

@@ -1,0 +1,1 @@
+"""A session: building and training one seed."""
