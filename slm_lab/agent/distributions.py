@@ -84,11 +84,11 @@ class Joint:
 
     def sample(self, noise: Tensor | None) -> Tensor:
         noises = [None] * len(self.parts) if noise is None else noise.split([p.noise_columns for p in self.parts], 1)
-        return torch.cat([part.sample(own) for part, own in zip(self.parts, noises, strict=True)], 1)
+        return torch.cat([part.sample(columns) for part, columns in zip(self.parts, noises, strict=True)], 1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         actions = action.split([part.columns for part in self.parts], 1)
-        return torch.stack([part.log_prob(own) for part, own in zip(self.parts, actions, strict=True)]).sum(0)
+        return torch.stack([part.log_prob(columns) for part, columns in zip(self.parts, actions, strict=True)]).sum(0)
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)

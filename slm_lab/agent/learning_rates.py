@@ -73,13 +73,13 @@ _NOT_BY_FRAME = {"LRScheduler", "ReduceLROnPlateau", "LambdaLR", "Multiplicative
 def _parse_scheduler(block: Any) -> Any:
     if not isinstance(block, dict) or "name" not in block:
         return block
-    own = {kind.__name__: kind for kind in (LinearToZero, LinearByAge)}
-    name, known = str(block["name"]), {*own, *torch.optim.lr_scheduler.__all__} - _NOT_BY_FRAME
+    built_in = {kind.__name__: kind for kind in (LinearToZero, LinearByAge)}
+    name, known = str(block["name"]), {*built_in, *torch.optim.lr_scheduler.__all__} - _NOT_BY_FRAME
     if name not in known:
         problem = "cannot follow a frame count" if name in _NOT_BY_FRAME else "is no scheduler"
         raise SpecError(f"{show(name)} {problem}. {suggest(name, known)}", "name")
-    if name in own:
-        return own[name].parse(block)
+    if name in built_in:
+        return built_in[name].parse(block)
     arguments = inspect.signature(getattr(torch.optim.lr_scheduler, name)).parameters.keys() - {
         "optimizer",
         "last_epoch",

@@ -74,7 +74,7 @@ class AgentSettings(AgentBlocks):
 
     @staticmethod
     def suits_convolutions(states: Sequence[StateCodec]) -> bool:
-        return all(any(output_size(part, NATURE_LAYERS) for part in own.parts) for own in states)
+        return all(any(output_size(part, NATURE_LAYERS) for part in codec.parts) for codec in states)
 
     def resolved(self, states: Sequence[StateCodec]) -> Self:
         """A copy with only its schedules left open. `states` has each task's."""
@@ -97,7 +97,9 @@ class AgentSettings(AgentBlocks):
 
     def timed(self, max_frame: int) -> Self:
         """A copy whose schedules all have an end. The recorded spec leaves it open, so that it follows the budget."""
-        return self.replace(**{key: own.timed(max_frame) for key, own in self if isinstance(own, ScheduledSettings)})
+        return self.replace(
+            **{key: block.timed(max_frame) for key, block in self if isinstance(block, ScheduledSettings)}
+        )
 
     @property
     def offline(self) -> bool:

@@ -59,9 +59,9 @@ class StartSettings(Settings):
         """The saved weights and bodies, for an agent with these resolved settings. Its nets must compute the same."""
         saved = self.saved_agent(a)
         for role in ("net", "critic_net"):
-            own = getattr(agent, role) or agent.net
+            net = getattr(agent, role) or agent.net
             theirs = _architecture(saved["settings"][role] or saved["settings"]["net"] or {})
-            for key, value in _architecture(own.model_dump(mode="json") if own else {}).items():
+            for key, value in _architecture(net.model_dump(mode="json") if net else {}).items():
                 if theirs.get(key) != value:
                     raise SpecError(
                         f"{self.run} has {role}.{key} {show(theirs.get(key))}, but this agent {show(value)}"

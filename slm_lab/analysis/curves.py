@@ -48,8 +48,8 @@ def across_seeds(rows: pd.DataFrame, column: str, hold: bool = False) -> Curve |
     nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, frames)
     seeds = []
     for session in np.unique(sessions):
-        own = sessions == session
-        counts, sums = np.bincount(nearest[own]), np.bincount(nearest[own], values[own])
+        is_session = sessions == session
+        counts, sums = np.bincount(nearest[is_session]), np.bincount(nearest[is_session], values[is_session])
         at = np.flatnonzero(counts)
         seeds.append(np.interp(grid, grid[at], sums[at] / counts[at], left=np.nan, right=None if hold else np.nan))
     return Curve(grid, np.array(seeds))

@@ -37,11 +37,14 @@ def variance_shares(trials: pd.DataFrame, parameters: list[Parameter]) -> dict[s
 
     Empty for any other search. On a grid PED-ANOVA misleads: it sees only ranks, so rates a slight effect as a large.
     """
-    cells, values = pd.DataFrame({own.name: own.values for own in parameters}), trials["value"]
+    cells, values = pd.DataFrame({parameter.name: parameter.values for parameter in parameters}), trials["value"]
     whole = len(parameters) > 1 and math.prod(cells.nunique().tolist()) == len(cells) and not cells.duplicated().any()
     if not whole or (trials["state"] != "complete").any() or values.nunique() < 2:
         return {}
-    shares = {own.name: float(values.groupby(own.values).transform("mean").var() / values.var()) for own in parameters}
+    shares = {
+        parameter.name: float(values.groupby(parameter.values).transform("mean").var() / values.var())
+        for parameter in parameters
+    }
     return dict(sorted(shares.items(), key=lambda share: -share[1]))
 
 
@@ -54,7 +57,7 @@ def importances(trials: pd.DataFrame, parameters: list[Parameter], direction: st
     ended = trials[trials["state"] != "running"]
     scores = ended["value"].where(ended["state"] == "complete")
     ranks = scores.rank(method="min", ascending=direction == "minimize", na_option="bottom")
-    varied = [own for own in parameters if own.values[ended.index].nunique() > 1]
+    varied = [parameter for parameter in parameters if parameter.values[ended.index].nunique() > 1]
     if len(ended) < MIN_TRIALS or ranks.nunique() < 2 or len(varied) < 2:
         return {}
 
@@ -62,10 +65,10 @@ def importances(trials: pd.DataFrame, parameters: list[Parameter], direction: st
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
     spaces: dict[str, BaseDistribution] = {
-        own.name: CategoricalDistribution(range(len(own.levels)))
-        if own.levels
-        else FloatDistribution(own.values.min(), own.values.max(), log=own.log)
-        for own in varied
+        parameter.name: CategoricalDistribution(range(len(parameter.levels)))
+        if parameter.levels
+        else FloatDistribution(parameter.values.min(), parameter.values.max(), log=parameter.log)
+        for parameter in varied
     }
     top = min(max(np.ceil(TOP_SHARE * len(ended)), 2), (ranks < ranks.max()).sum())
     verbosity = optuna.logging.get_verbosity()
@@ -75,7 +78,9 @@ def importances(trials: pd.DataFrame, parameters: list[Parameter], direction: st
     finally:
         optuna.logging.set_verbosity(verbosity)
     for row, rank in zip(ended.index, ranks, strict=True):
-        chosen = {own.name: float(own.values[row]) for own in varied if not np.isnan(own.values[row])}
+        chosen = {
+            parameter.name: float(parameter.values[row]) for parameter in varied if not np.isnan(parameter.values[row])
+        }
         own_spaces = {name: spaces[name] for name in chosen}
         study.add_trial(optuna.trial.create_trial(value=rank, params=chosen, distributions=own_spaces))
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):

@@ -25,33 +25,35 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
     A plot or section that fails is logged and left out. A folder that is not a run raises SpecError, and so does
     an `out` in which a file of the user's own would be overwritten.
     """
-    own, rivals, folder = Run(Path(run)), [Run(Path(path)) for path in others], Path(out or run)
-    files = ReportFiles(folder, is_run=folder.exists() and folder.samefile(own.path))
+    subject, rivals, folder = Run(Path(run)), [Run(Path(path)) for path in others], Path(out or run)
+    files = ReportFiles(folder, is_run=folder.exists() and folder.samefile(subject.path))
     metrics = pd.DataFrame(columns=["trial", "session"])
     with _optional("evaluation tables"):
-        files.add("curves.csv", _as_csv(curves_table(own)))
-        metrics = metrics_table(own)
+        files.add("curves.csv", _as_csv(curves_table(subject)))
+        metrics = metrics_table(subject)
         files.add("metrics.csv", _as_csv(metrics))
 
     contents: dict[str, Callable[[], Iterable[Block]]] = {
-        "Caveats": lambda: provenance.remarks(own, "caveats"),
-        "Not learning": lambda: provenance.remarks(own, "diagnoses"),
-        "Scores": lambda: scores.scores(own),
-        "Comparison": lambda: comparison.comparison(own, rivals),
-        "Search": lambda: search.search(own),
-        "Parameters": lambda: search.parameters(own),
-        "Learning": lambda: learning.learning(own),
-        "Evolution": lambda: evolution.evolution(own),
-        "Metrics": lambda: scores.metrics(own, metrics),
-        "Bodies": lambda: learning.bodies(own),
-        "Population": lambda: ecology.population(own, rivals),
-        "Evolved rewards": lambda: ecology.rewards(own, rivals),
-        "Losses and schedules": lambda: training.training(own),
-        "Sessions": lambda: provenance.sessions(own),
-        "Spec": lambda: provenance.spec(own),
+        "Caveats": lambda: provenance.remarks(subject, "caveats"),
+        "Not learning": lambda: provenance.remarks(subject, "diagnoses"),
+        "Scores": lambda: scores.scores(subject),
+        "Comparison": lambda: comparison.comparison(subject, rivals),
+        "Search": lambda: search.search(subject),
+        "Parameters": lambda: search.parameters(subject),
+        "Learning": lambda: learning.learning(subject),
+        "Evolution": lambda: evolution.evolution(subject),
+        "Metrics": lambda: scores.metrics(subject, metrics),
+        "Bodies": lambda: learning.bodies(subject),
+        "Population": lambda: ecology.population(subject, rivals),
+        "Evolved rewards": lambda: ecology.rewards(subject, rivals),
+        "Losses and schedules": lambda: training.training(subject),
+        "Sessions": lambda: provenance.sessions(subject),
+        "Spec": lambda: provenance.spec(subject),
     }
     # An ecology has no returns to show or compare.
-    for title in ("Comparison", "Learning", "Bodies") if ecology.is_ecology(own) else ("Population", "Evolved rewards"):
+    for title in (
+        ("Comparison", "Learning", "Bodies") if ecology.is_ecology(subject) else ("Population", "Evolved rewards")
+    ):
         del contents[title]
     sections, images = {}, {}
     for title, section in contents.items():
@@ -67,7 +69,7 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
     loader = jinja2.PackageLoader("slm_lab.analysis", "")
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     templates.filters["kind"] = lambda block: type(block).__name__
-    page = templates.get_template("report.html.jinja").render(run=own, sections=sections, images=images)
+    page = templates.get_template("report.html.jinja").render(run=subject, sections=sections, images=images)
     files.add("report.html", page.encode(errors="replace"))
     files.write()
     return folder / "report.html"

@@ -56,8 +56,8 @@ class Run:
     @cached_property
     def trial_sessions(self) -> list[Entry]:
         """Fresh seeds where there are any: the seeds on which a trial won flatter it."""
-        own = [entry for entry in self.sessions if entry["trial"] == self.trial]
-        return [entry for entry in own if entry.get("confirmation")] or own
+        of_trial = [entry for entry in self.sessions if entry["trial"] == self.trial]
+        return [entry for entry in of_trial if entry.get("confirmation")] or of_trial
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:
@@ -101,7 +101,7 @@ class Run:
         return sorted({(a, e) for rows in tables for a, e in rows[["a", "e"]].drop_duplicates().to_numpy().tolist()})
 
     def in_headline(self, rows: pd.DataFrame) -> pd.DataFrame:
-        return rows[(rows["trial"] == self.trial) & rows["session"].isin([own["session"] for own in self.headline])]
+        return rows[(rows["trial"] == self.trial) & rows["session"].isin([entry["session"] for entry in self.headline])]
 
     def scores(self, *aeb: int) -> np.ndarray:
         """A score per seed, for one body or as the mean of an (a, e). Bodies learn together, so are no extra seeds."""
@@ -129,7 +129,7 @@ class Run:
         return _read_csv(session_path(self.path, entry["trial"], entry["session"]) / f"{table}.csv")
 
     def _read_sessions(self, table: str, entries: Sequence[Entry], columns: Sequence[str]) -> pd.DataFrame:
-        parts = [self.session_table(own, table) for own in entries]
+        parts = [self.session_table(entry, table) for entry in entries]
         owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
         rows = _joined(parts, [*BODY, "frame"], columns)
         for key in ("trial", "session", "seed"):

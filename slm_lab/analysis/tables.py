@@ -34,7 +34,7 @@ def metrics_table(run: Run) -> pd.DataFrame:
     seeds = defaultdict(list)
     for owner, curve in zip(owners, curves, strict=True):
         seeds[owner].append(curve)
-    agreement = {owner: _of_seeds(strengths, frames, own) for owner, own in seeds.items()}
+    agreement = {owner: _of_seeds(strengths, frames, of_seed) for owner, of_seed in seeds.items()}
 
     table = table[["trial", "session", "seed", "confirmation", *BODY, "frame", "total_reward", "random_return"]]
     table = table.rename(columns={"total_reward": "eval_return"}).reset_index(drop=True)

@@ -73,7 +73,7 @@ def _check(request: Request) -> dict[str, Any]:
         from slm_lab.experiment.runs.search.plan import Plan
 
         plan = Plan(spec)
-        search = {"search": {"trials": plan.trials, "parameters": [own.name for own in plan.parameters]}}
+        search = {"search": {"trials": plan.trials, "parameters": [parameter.name for parameter in plan.parameters]}}
         sessions = plan.sessions
     with closing(Session(spec.replace(search={}))) as session, spec.explaining():
         sessions_at_once(session.spec, sessions, Footprint.of(session))

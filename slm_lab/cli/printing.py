@@ -76,7 +76,7 @@ def describe_population(figures: Mapping[str, Any]) -> str:
 def _built(found: dict[str, Any]) -> list[str]:
     lines = ["Resolved spec:", json.dumps({found["name"]: found["spec"]}, indent=2, ensure_ascii=False), ""]
     if chosen := found["chosen"][:_MOST_GROUPS]:
-        reasons = [f"  {own['key']} = {json.dumps(own['value'])}: {own['reason']}" for own in chosen]
+        reasons = [f"  {choice['key']} = {json.dumps(choice['value'])}: {choice['reason']}" for choice in chosen]
         lines += ["Chosen for this task, as the spec leaves them open:", *reasons, ""]
     for group in found["groups"][:_MOST_GROUPS]:
         first, last = tuple(group["bodies"][0]), tuple(group["bodies"][-1])
@@ -127,7 +127,7 @@ def _session(entry: dict[str, Any]) -> list[str]:
 
 def _winner(summary: dict[str, Any]) -> list[str]:
     search, run = summary["search"], Path(summary["run"])
-    fresh = [own for own in summary["sessions"] if own["trial"] == search["best_trial"] and own["confirmation"]]
+    fresh = [entry for entry in summary["sessions"] if entry["trial"] == search["best_trial"] and entry["confirmation"]]
     confirmed = f"on {len(fresh)} fresh seeds" if search["best_confirmed"] else "unconfirmed"
     return [
         f"Best: trial {search['best_trial']}, with {search['objective']} {search['best_value']:.6g} ({confirmed})",

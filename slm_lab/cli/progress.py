@@ -12,7 +12,7 @@ from rich.text import Text
 
 from slm_lab.cli.printing import describe_population
 from slm_lab.experiment.runs.runner import Job, Update
-from slm_lab.experiment.session.progress import FIGURES, BodyProgress, Progress
+from slm_lab.experiment.session.progress import FIGURES, BodyProgress, SessionProgress
 
 _PLAIN_SECONDS = 10.0
 _MAX_SESSIONS = 8
@@ -34,7 +34,7 @@ class Display(logging.Handler):
         super().__init__()
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._verbose = verbose
-        self._running: dict[str, Progress] = {}  # by title
+        self._running: dict[str, SessionProgress] = {}  # by title
         self._live: Live | None = None
         self._printed_at = time.monotonic()
         self._told: set[str] = set()
@@ -65,7 +65,9 @@ class Display(logging.Handler):
     def watch(self, job: Job, update: Update) -> None:
         title = job.title
         running = {
-            own: progress for own, progress in self._running.items() if own != title or update.status == "running"
+            running: progress
+            for running, progress in self._running.items()
+            if running != title or update.status == "running"
         }
         self._running = running | ({title: update.progress} if update.progress and update.status == "running" else {})
         if update.status != "running" and update.progress and not job.in_search:
@@ -82,7 +84,7 @@ class Display(logging.Handler):
                 self._live.start()
         elif time.monotonic() - self._printed_at >= _PLAIN_SECONDS:
             self._printed_at = time.monotonic()
-            for own, progress in self._running.items():
+            for running, progress in self._running.items():
                 self._print_lines(own, progress)
                 for text in progress.diagnoses:
                     self._console.print(f"{own}: {text}")
@@ -94,7 +96,7 @@ class Display(logging.Handler):
             *parts, *[Text(f"and {len(running) - _MAX_SESSIONS} more sessions")] * (len(running) > _MAX_SESSIONS)
         )
 
-    def _print_lines(self, title: str, progress: Progress) -> None:
+    def _print_lines(self, title: str, progress: SessionProgress) -> None:
         if progress.figures:
             _, spent, total, unit = progress.envs[0]
             self._console.print(f"{title}: {unit} {spent:,} of {total:,}, {describe_population(progress.figures)}")
@@ -104,7 +106,7 @@ class Display(logging.Handler):
             self._console.print(f"{title}, body {_name(body)}: {unit} {spent:,} of {total:,}{figures}")
 
 
-def _panel(title: str, progress: Progress) -> list[RenderableType]:
+def _panel(title: str, progress: SessionProgress) -> list[RenderableType]:
     bars = Table.grid(padding=(0, 2))
     for name, spent, total, unit in progress.envs:
         bars.add_row(Text(name), ProgressBar(total, spent, width=30), f"{spent:,} of {total:,} {unit}s")

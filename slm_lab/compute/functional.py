@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from slm_lab.compute.python_values import PythonValues, has_users_code
-from slm_lab.compute.recording import Recording, UntraceableError, Watching
+from slm_lab.compute.recording import StepRecording, UntraceableError, Watching
 from slm_lab.compute.torch_internals import unchecked_distributions
 from slm_lab.compute.weights import state_tensors, substituted
 from slm_lab.spec.errors import RunError
@@ -99,9 +99,9 @@ class Functional:
         for key, destination in zip(self.results, tensors[len(tensors) - len(self.results) :], strict=True):
             destination.copy_(results[key].detach())
 
-    def _record(self, most_bytes: float = math.inf) -> Recording:
+    def _record(self, most_bytes: float = math.inf) -> StepRecording:
         with self._leaving_no_mark():
-            return Recording(self._in_place, self._tensors, most_bytes)
+            return StepRecording(self._in_place, self._tensors, most_bytes)
 
     @contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:

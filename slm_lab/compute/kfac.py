@@ -81,8 +81,8 @@ class KFAC(Optimizer):
             for layer, into, out_of in zip(self._layers, self.inputs, self.outputs, strict=True):
                 uses = [
                     _as_rows(layer, given, g)
-                    for (own, given, _), g in zip(calls, gradients, strict=True)
-                    if own is layer
+                    for (called, given, _), g in zip(calls, gradients, strict=True)
+                    if called is layer
                 ]
                 inputs, gradient = (torch.cat(rows) for rows in zip(*uses, strict=True))
                 into.moment.lerp_(inputs.T @ inputs / len(inputs), rate)
@@ -95,16 +95,18 @@ class KFAC(Optimizer):
     def natural_gradient(self, gradient: Tensor) -> Tensor:
         """(F + damping)⁻¹ times a flat gradient. Weights and biases are separate blocks of F."""
         damping = self._hyper[0].damping
-        own = {id(p): part for p, part in zip(self.weights.current(), self.weights.split(gradient), strict=True)}
+        parts_by_id = {
+            id(p): part for p, part in zip(self.weights.current(), self.weights.split(gradient), strict=True)
+        }
         # What belongs to no layer is a Gaussian's log deviation, whose Fisher information is exactly 2.
-        natural = {key: part / (2 + damping) for key, part in own.items()}
+        natural = {key: part / (2 + damping) for key, part in parts_by_id.items()}
         for layer, into, out_of in zip(self._layers, self.inputs, self.outputs, strict=True):
-            rotated = out_of.basis.T @ own[id(layer.weight)].flatten(1) @ into.basis
+            rotated = out_of.basis.T @ parts_by_id[id(layer.weight)].flatten(1) @ into.basis
             scaled = rotated / (out_of.spectrum[:, None] * into.spectrum + damping)
             natural[id(layer.weight)] = out_of.basis @ scaled @ into.basis.T
             if layer.bias is not None:
                 natural[id(layer.bias)] = out_of.basis @ (
-                    own[id(layer.bias)] @ out_of.basis / (out_of.spectrum + damping)
+                    parts_by_id[id(layer.bias)] @ out_of.basis / (out_of.spectrum + damping)
                 )
         return torch.cat([part.flatten() for part in natural.values()])
 

@@ -168,17 +168,17 @@ class Optimizer(nn.Module):
 
     def get_state(self) -> list[dict[str, Any]]:
         """What a torch optimiser keeps for each parameter. All else is in buffers."""
-        own = self.torch_optimizer.state if self.torch_optimizer else {}
+        state = self.torch_optimizer.state if self.torch_optimizer else {}
         return [
-            {key: value.numpy() if isinstance(value, Tensor) else value for key, value in own[parameter].items()}
-            for parameter in (self.weights.current() if own else ())
+            {key: value.numpy() if isinstance(value, Tensor) else value for key, value in state[parameter].items()}
+            for parameter in (self.weights.current() if state else ())
         ]
 
     def set_state(self, state: list[dict[str, Any]]) -> None:
-        for parameter, own in zip(self.weights.current(), state, strict=False):
+        for parameter, saved in zip(self.weights.current(), state, strict=False):
             assert self.torch_optimizer
             self.torch_optimizer.state[parameter] = {
-                key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in own.items()
+                key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in saved.items()
             }
 
     def minimize(self, loss: Tensor, retain_graph: bool = False) -> Tensor:

@@ -77,7 +77,7 @@ class Watching(DispatchMode):
         return self.operate(func, args, kwargs or {})
 
 
-class Recording(Watching):
+class StepRecording(Watching):
     """Runs `function` on copies of `inputs`. `digest` is its fingerprint, and `used` the positions of those it needs.
 
     `program` does what it did, given only those.
@@ -114,7 +114,7 @@ class Recording(Watching):
                 self._room -= 0 if func.is_view or id(tensor) in self._numbers else tensor.nbytes
                 self._number(tensor)
         if func is not torch.ops.aten.lift_fresh.default:
-            names = [self._named(own) if isinstance(own, Tensor) else None for own in returned]
+            names = [self._named(tensor) if isinstance(tensor, Tensor) else None for tensor in returned]
             named = {key: self._named(value) for key, value in kwargs.items()}
             self._operations.append(Operation(str(func), self._named(args), named, names))
         if self._room < 0:

@@ -127,7 +127,7 @@ def _stack(graph: Any, stacked: list[Tensor], compiled: bool) -> Callable[..., o
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def run(*tensors: Tensor) -> tuple[()]:
-        torch.vmap(lambda *own: (graph(*own), own[0])[1], randomness="different")(*tensors)
+        torch.vmap(lambda *arguments: (graph(*arguments), arguments[0])[1], randomness="different")(*tensors)
         return ()
 
     traced = make_fx(run, {} if compiled else {torch.ops.aten.tanh.default: quick_tanh}, tracing_mode="fake")(*stacked)

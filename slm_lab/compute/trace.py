@@ -60,8 +60,8 @@ def _only_views(func: Any, args: Any, result: Any) -> bool:
         schema_of(func).is_mutable or func is aten.lift_fresh.default
     ):  # a literal, which the function may go on to change
         return torch.Tag.inplace_view in func.tags
-    given = {own.untyped_storage() for own in args if isinstance(own, Tensor)}
-    return any(own.untyped_storage() in given for own in tree_leaves(result) if isinstance(own, Tensor))
+    given = {argument.untyped_storage() for argument in args if isinstance(argument, Tensor)}
+    return any(leaf.untyped_storage() in given for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
 
 
 def _call(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
@@ -81,12 +81,12 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable
     if isinstance(result, Tensor) and (into := _out_variant(func)):
         function, key = into
         return partial(function, *args, **kwargs, **{key: result})
-    kept = [(place, own) for place, own in enumerate(tree_leaves(result)) if own is not None]
+    kept = [(place, leaf) for place, leaf in enumerate(tree_leaves(result)) if leaf is not None]
 
     def run_and_copy() -> None:
         new = func(*args, **kwargs)
-        for place, own in kept:
-            own.copy_(new if isinstance(new, Tensor) else new[place])
+        for place, destination in kept:
+            destination.copy_(new if isinstance(new, Tensor) else new[place])
 
     return run_and_copy
 

@@ -67,8 +67,8 @@ class Target(nn.Module):
         """
         online, buffers = self._followed
         live(self.weights.flat).lerp_(live(online.flat), fraction)
-        for own, followed in buffers:
-            live(own).copy_(live(followed))
+        for buffer, followed in buffers:
+            live(buffer).copy_(live(followed))
 
 
 def registered_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 
-class Player:
+class Behavior:
     def begin(self, rng: np.random.Generator) -> None:
         """Start an episode, in which all that is random comes from `rng`."""
         self.rng = rng

@@ -68,10 +68,10 @@ class Padding:
     def __init__(self, frame: Sequence[int], sides: Sequence[int]) -> None:
         axis = len(frame) - 2 - has_channels_last(frame)
         self.shape = (*frame[:axis], *sides, *frame[axis + 2 :])
-        if len(frame) < 2 or any(own > room for own, room in zip(frame, self.shape, strict=True)):
+        if len(frame) < 2 or any(size > room for size, room in zip(frame, self.shape, strict=True)):
             raise SpecError(f"a frame of shape {tuple(frame)} does not fit into its padding, {tuple(sides)}")
-        starts = [(room - own) // 2 for own, room in zip(frame, self.shape, strict=True)]
-        self.inside: Any = (..., *(slice(start, start + own) for start, own in zip(starts, frame, strict=True)))
+        starts = [(room - size) // 2 for size, room in zip(frame, self.shape, strict=True)]
+        self.inside: Any = (..., *(slice(start, start + size) for start, size in zip(starts, frame, strict=True)))
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """One frame, or any batch of them."""

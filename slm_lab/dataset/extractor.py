@@ -61,13 +61,13 @@ class Extractor:
             if factory.only_vector:
                 raise SpecError(f"{settings.name} has only a vector entry point, which cannot play one seeded episode")
         with under("extract"):
-            own = ExtractSettings.parse(options)
-        own = own.replace(max_steps=own.max_steps or settings.step_limit() or MAX_STEPS)
+            extraction = ExtractSettings.parse(options)
+        extraction = extraction.replace(max_steps=extraction.max_steps or settings.step_limit() or MAX_STEPS)
         self.seed, self._workers = secrets.randbelow(2**31) if seed is None else seed, workers
         findings = settings.findings
         self._plays_alone = settings.exclusive or not findings.portable or (findings.carries and workers is None)
         self._is_exclusive = settings.exclusive
-        self.script = Script(factory, policy, own, self.seed)
+        self.script = Script(factory, policy, extraction, self.seed)
         self.stage = Stage(self.script)
         self.observation_space, self.action_space = self.stage.observation_space, self.stage.action_space
 
@@ -89,8 +89,8 @@ class Extractor:
         import pandas as pd
 
         rows = [
-            (own.seed, len(own), own.total_reward, own.observations)
-            for own in self.episodes(n, observations=observations)
+            (episode.seed, len(episode), episode.total_reward, episode.observations)
+            for episode in self.episodes(n, observations=observations)
         ]
         return pd.DataFrame(rows, columns=["seed", "length", "total_reward", "observations"]).iloc[
             :, : 3 + observations

@@ -55,7 +55,7 @@ def fill(learner: Learner, recordings: Sequence[Recording]) -> None:
 
 
 def _problem(steps: Steps, group: Group) -> str | None:
-    if not all(np.isfinite(own).all() for own in (group.states.float_entries(steps.states), steps.rewards)):
+    if not all(np.isfinite(values).all() for values in (group.states.float_entries(steps.states), steps.rewards)):
         return "a NaN or an infinity"
     if group.actions.invalid_rows(steps.actions) is not None:
         return f"an action that is not of {group.actions.space}"

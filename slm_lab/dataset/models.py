@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.dataset.behavior import Player
+from slm_lab.dataset.behavior import Behavior
 from slm_lab.dataset.episode import Padding, has_channels_last
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.info import flat_mask
@@ -23,7 +23,7 @@ from slm_lab.spec.errors import RunError, SpecError
 Shape = Sequence[int | str | None]  # without the batch axis. A size that is no number is free.
 
 
-class ModelPlayer(Player):
+class ModelBehavior(Behavior):
     """A model with one input. It gives a score for each discrete action, or else the action itself."""
 
     def __init__(
@@ -39,7 +39,9 @@ class ModelPlayer(Player):
             with suppress(SpecError):  # a frame that is too large is refused below, with the model's shape
                 self._padding = Padding(observations.shape, sides)
         given = self._prepare(np.zeros(observations.shape, observations.dtype))
-        wrong = (isinstance(size, int) and size != own for size, own in zip(takes, given.shape, strict=False))
+        wrong = (
+            isinstance(size, int) and size != given_size for size, given_size in zip(takes, given.shape, strict=False)
+        )
         if len(takes) != given.ndim or any(wrong):
             raise SpecError(f"the model takes shape {tuple(takes)}, but the observations have shape {example.shape}")
         try:
@@ -78,7 +80,7 @@ class ModelPlayer(Player):
         return frame if self._settings.scale == 1 else frame * np.float32(self._settings.scale)
 
 
-class ExportedPlayer(Player):
+class ExportedPlayer(Behavior):
     """A graph that `export` wrote, with its masks and its state."""
 
     def __init__(self, graph: "_Graph", settings: ExtractSettings, observations: Any, actions: Any) -> None:
@@ -118,21 +120,21 @@ class _Graph:
         except Exception as error:  # its errors have no common base
             raise SpecError(f"{path} is no ONNX model that can be run: {error}") from None
         inputs = self._session.get_inputs()
-        self.takes: dict[str, Any] = {own.name: own.shape[1:] for own in inputs}
-        self.gives: dict[str, Any] = {own.name: own.shape[1:] for own in self._session.get_outputs()}
+        self.takes: dict[str, Any] = {port.name: port.shape[1:] for port in inputs}
+        self.gives: dict[str, Any] = {port.name: port.shape[1:] for port in self._session.get_outputs()}
         names = {"float": "float32", "double": "float64"}
         self.metadata = self._session.get_modelmeta().custom_metadata_map
-        self._types = {own.name: names.get(own.type[7:-1], own.type[7:-1]) for own in inputs}  # tensor(float)
+        self._types = {port.name: names.get(port.type[7:-1], port.type[7:-1]) for port in inputs}  # tensor(float)
 
     def run(self, feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         found = self._session.run(None, {name: feed[name].astype(dtype) for name, dtype in self._types.items()})
         return dict(zip(self.gives, found, strict=True))
 
 
-def load_model(source: Any, settings: ExtractSettings, observations: Any, actions: Any) -> Player:
+def load_model(source: Any, settings: ExtractSettings, observations: Any, actions: Any) -> Behavior:
     """From a path, or from a Keras model itself."""
     if not isinstance(path := source, Path):
-        return ModelPlayer(*_keras_runner(source), settings, observations, actions)
+        return ModelBehavior(*_keras_runner(source), settings, observations, actions)
     package, extra = ("onnxruntime", "onnx") if path.suffix.lower() == ".onnx" else ("keras", "keras")
     if not path.is_file():
         raise SpecError(f"there is no model at {path}")
@@ -146,7 +148,7 @@ def load_model(source: Any, settings: ExtractSettings, observations: Any, action
     if len(graph.takes) != 1:
         raise SpecError(f"the model takes {graph.takes}, but it can be given only the observation, {observations}")
     [(name, shape)], first = graph.takes.items(), next(iter(graph.gives))
-    return ModelPlayer(lambda batch: graph.run({name: batch})[first], shape, settings, observations, actions)
+    return ModelBehavior(lambda batch: graph.run({name: batch})[first], shape, settings, observations, actions)
 
 
 def _load_keras(path: Path) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.dataset.behavior import Player
+from slm_lab.dataset.behavior import Behavior
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.info import flat_mask
 from slm_lab.space.actions import ActionCodec, draw_into
@@ -19,7 +19,7 @@ from slm_lab.space.observations import MASK
 from slm_lab.spec.errors import RunError, SpecError, show
 
 
-class RandomPlayer(Player):
+class RandomBehavior(Behavior):
     def __init__(self, space: Any, actions: list[int] | None) -> None:
         self._space, self._choices, self._codec = space, None, ActionCodec(space)
         if isinstance(space, spaces.Discrete):
@@ -45,7 +45,7 @@ class RandomPlayer(Player):
         return choices[int(self.rng.random() * len(choices))]
 
 
-class CallablePlayer(Player):
+class CallableBehavior(Behavior):
     """A function of the observation. It also gets `reward`, `info` or `rng` if it has parameters of those names."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -62,15 +62,15 @@ class CallablePlayer(Player):
         return self._function(observation, **{name: given[name] for name in self._wanted})
 
 
-class SavedPlayer(Player):
+class SavedBehavior(Behavior):
     """A policy of the lab's own. To sample, it acts as it did when it was saved."""
 
     def __init__(self, policy: Any, observations: spaces.Space, actions: spaces.Space, sample: bool) -> None:
         self._policy, self._sample = copy.copy(policy), sample  # the caller's stays as it is
         if outlines(policy.observation_space, policy.action_space) != outlines(observations, actions):
-            own = f"{policy.observation_space} and its actions {policy.action_space}"
+            of_policy = f"{policy.observation_space} and its actions {policy.action_space}"
             raise SpecError(
-                f"the policy's observations are {own}, but the environment's are {observations} and {actions}"
+                f"the policy's observations are {of_policy}, but the environment's are {observations} and {actions}"
             )
 
     def begin(self, rng: np.random.Generator) -> None:
@@ -80,7 +80,7 @@ class SavedPlayer(Player):
         return self._policy.act(observation, info)
 
 
-def make_player(policy: Any, settings: ExtractSettings, observations: spaces.Space, actions: spaces.Space) -> Player:
+def make_player(policy: Any, settings: ExtractSettings, observations: spaces.Space, actions: spaces.Space) -> Behavior:
     """For None (random), a function, what `load_policy` gives, a run's folder, or an .onnx or .keras file."""
     path = Path(policy).expanduser() if isinstance(policy, str | Path) else None
     keras = sys.modules.get("keras")
@@ -93,16 +93,16 @@ def make_player(policy: Any, settings: ExtractSettings, observations: spaces.Spa
         if not read[key]:
             raise SpecError("has no effect on this kind of policy. Remove it.", key)
     if policy is None:
-        return RandomPlayer(actions, settings.actions)
+        return RandomBehavior(actions, settings.actions)
     if is_model:
         from slm_lab.dataset.models import load_model
 
         return load_model(path or policy, settings, observations, actions)
     if callable(policy):
-        return CallablePlayer(policy)
+        return CallableBehavior(policy)
     if path and not path.is_dir() and policy != "latest":
         problem = "is none of those" if path.exists() else "does not exist"
         raise SpecError(f"a policy is a run's folder, an .onnx file or a .keras file, and {path} {problem}")
     from slm_lab.rollout.policy import load_policy  # these are imported late, so that workers need no torch
 
-    return SavedPlayer(load_policy(policy) if path else policy, observations, actions, settings.sample)
+    return SavedBehavior(load_policy(policy) if path else policy, observations, actions, settings.sample)

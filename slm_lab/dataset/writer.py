@@ -105,10 +105,15 @@ class DatasetWriter:
                 _store(group, {name: getattr(episode, name) for name in names} | {"infos": infos})
         write_atomically(self._path / part, data.getbuffer())
         self._bytes += data.getbuffer().nbytes
-        lengths, returns = np.array([len(own) for own in batch]), np.array([own.total_reward for own in batch])
+        lengths, returns = (
+            np.array([len(episode) for episode in batch]),
+            np.array([episode.total_reward for episode in batch]),
+        )
         self._publish(part, len(batch), int(lengths.sum()))
         self.total_reward += float(returns.sum())
-        self._table.append({"seed": np.array([own.seed for own in batch]), "length": lengths, "total_reward": returns})
+        self._table.append(
+            {"seed": np.array([episode.seed for episode in batch]), "length": lengths, "total_reward": returns}
+        )
 
     def _publish(self, part: str, episodes: int, steps: int) -> None:
         """Link to the episodes of a part that is on the disk, and only then count them."""

@@ -73,8 +73,8 @@ class ClusterPool(Pool):
     def _ask(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
         """Every worker, each with its own arguments."""
         assert self._executor
-        for slot, own in enumerate(arguments):
-            self._executor.submit(slot, method, *own)
+        for slot, of_slot in enumerate(arguments):
+            self._executor.submit(slot, method, *of_slot)
         answers: dict[int, Any] = {}
         while len(answers) < len(arguments):
             answers.update(self._executor.answers(timeout=1.0))

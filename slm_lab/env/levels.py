@@ -27,7 +27,7 @@ def differing_level(settings: SteppedSettings, training: Any, evaluation: Any, s
             return ""
     with closing(RandomPlay(settings, _SEED)) as spare:  # one that has never had training's attributes
         first, again, moved = (
-            _given(spare, own).play(_SEED, steps) for own in ([evaluation], [evaluation], as_training)
+            _given(spare, snapshots).play(_SEED, steps) for snapshots in ([evaluation], [evaluation], as_training)
         )
         if (differing_channels(first, moved) & ~differing_channels(first, again)).any():  # and not by chance
             return attribute_names(outliving)

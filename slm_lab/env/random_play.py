@@ -91,8 +91,8 @@ class RandomPlay:
 
     def memory(self) -> int:
         """The bytes that this process and those that it has started take."""
-        own = psutil.Process()
-        return sum(process.memory_info().rss for process in (own, *own.children(recursive=True)))
+        this = psutil.Process()
+        return sum(process.memory_info().rss for process in (this, *this.children(recursive=True)))
 
     def identity(self) -> int:
         return id(self.env.first_copy().unwrapped)

@@ -128,7 +128,9 @@ class Evaluator:
                 if any(self._playing(env, group, finished[group]).any() for group in env.groups):
                     continue
                 # An agent's bodies may enter only after the others' are done.
-                if env.whole_games or all(any(finished[own].any() for own in agent.groups) for agent in loop.agents):
+                if env.whole_games or all(
+                    any(finished[group].any() for group in agent.groups) for agent in loop.agents
+                ):
                     break
         return [(group, self._episodes(env, group, self._playing(env, group, finished[group]))) for group in env.groups]
 

@@ -68,7 +68,7 @@ class _Graph(nn.Module):
         indices, values = action[:, :count].long() + torch.tensor(codec.first), action[:, count:].float()
         if codec.continuous:
             radius, middle, low, high = (
-                torch.tensor(own).float() for own in (codec.radius, codec.middle, codec.low, codec.high)
+                torch.tensor(bound).float() for bound in (codec.radius, codec.middle, codec.low, codec.high)
             )
             values = torch.minimum(torch.maximum(values * radius + middle, low), high)
         decoded = []
@@ -122,7 +122,7 @@ def to_onnx(policy: Policy) -> bytes:
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
-    own = policy.observation_space, policy.action_space
-    model.metadata_props.add(key=OUTLINES, value=json.dumps(outlines(*own)))
-    model.metadata_props.add(key=SPACES, value=" and ".join(map(str, own)))
+    both_spaces = policy.observation_space, policy.action_space
+    model.metadata_props.add(key=OUTLINES, value=json.dumps(outlines(*both_spaces)))
+    model.metadata_props.add(key=SPACES, value=" and ".join(map(str, both_spaces)))
     return model.SerializeToString()

@@ -13,7 +13,7 @@ from slm_lab.agent.agent import Agent
 from slm_lab.agent.evolution.base import Evolution
 from slm_lab.env.base import Env
 from slm_lab.rollout.loop import Loop
-from slm_lab.rollout.scoring import Chunk, Outcome, Rules, Scorer
+from slm_lab.rollout.scoring import Chunk, Outcome, Scorer, ScoringRules
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.rows import join
 from slm_lab.space.seeds import derive_seed
@@ -44,7 +44,7 @@ class Generations(Loop):
         aeb_space: AEBSpace,
         agents: Sequence[Agent],
         envs: Sequence[Env],
-        rules: Rules,
+        rules: ScoringRules,
         hire: Callable[[], Executor | None],
         at_once: bool,
     ) -> None:
@@ -64,17 +64,19 @@ class Generations(Loop):
         self._told_of_cut = False
 
     def get_state(self) -> dict[str, Any]:
-        return {"ticks": self.ticks, "carried": self._scorer.pitches}
+        return {"ticks": self.ticks, "carried": self._scorer.evaluators}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.ticks = state["ticks"]
-        for pitch, saved in zip(self._scorer.pitches, state["carried"], strict=False):
-            restore(pitch, saved)
+        for evaluator, saved in zip(self._scorer.evaluators, state["carried"], strict=False):
+            restore(evaluator, saved)
 
     def reset(self, seed: int) -> None:
         super().reset(seed)
-        states = [pitch.first_states(derive_seed(seed, "first", e)) for e, pitch in enumerate(self._scorer.pitches)]
-        self._algorithm.begin([state for own in states for state in own])
+        states = [
+            evaluator.first_states(derive_seed(seed, "first", e)) for e, evaluator in enumerate(self._scorer.evaluators)
+        ]
+        self._algorithm.begin([state for of_env in states for state in of_env])
 
     def spent(self, e: int) -> bool:
         """A generation needs every task, so the first budget to run out ends them all."""
@@ -164,14 +166,16 @@ class Generations(Loop):
         for env, outcomes in zip(self.envs, tasks, strict=True):
             env.clock.frame += sum(outcome.frames for outcome in outcomes)
             self._log(env, join([outcome.episodes for outcome in outcomes]))
-            self._scorer.pitches[env.e].note_carried()
+            self._scorer.evaluators[env.e].note_carried()
             if not self._told_of_cut and any(outcome.was_cut for outcome in outcomes):
                 self._told_of_cut, max_t = True, self._rules.tasks[env.e].max_t
                 log.warning("Scoring cut episodes of %s short at meta.eval_max_t, %d steps.", env.settings.name, max_t)
-        returns = np.stack([np.concatenate([own.returns for own in task]).reshape(shape) for task in tasks], axis=1)
-        found = [join([own.findings for own in task]) for task in tasks]
+        returns = np.stack(
+            [np.concatenate([outcome.returns for outcome in task]).reshape(shape) for task in tasks], axis=1
+        )
+        found = [join([outcome.findings for outcome in task]) for task in tasks]
         findings = {
-            name: np.stack([own[name].reshape(*shape, *own[name].shape[1:]) for own in found], axis=1)
+            name: np.stack([of_task[name].reshape(*shape, *of_task[name].shape[1:]) for of_task in found], axis=1)
             for name in found[0]
         }
         self._algorithm.take_generation(returns, findings)
@@ -180,6 +184,9 @@ class Generations(Loop):
     def _log(self, env: Env, episodes: dict[str, np.ndarray]) -> None:
         bodies = episodes.pop("b")
         for group in (group for group in env.groups if group.a == self._rules.a):
-            own = np.isin(bodies, group.slots)
-            rows = {"row": np.searchsorted(group.slots, bodies[own]), "frame": np.full(own.sum(), env.clock.frame)}
-            group.assembler.episodes.append({name: column[own] for name, column in episodes.items()} | rows)
+            in_group = np.isin(bodies, group.slots)
+            rows = {
+                "row": np.searchsorted(group.slots, bodies[in_group]),
+                "frame": np.full(in_group.sum(), env.clock.frame),
+            }
+            group.assembler.episodes.append({name: column[in_group] for name, column in episodes.items()} | rows)

@@ -78,7 +78,8 @@ def scaled_as_learned(settings: EnvSettings, saved_agents: Sequence[dict[str, An
     scaling = with_bytes[0].scaling if settings.scale_bytes == "auto" else settings.scale_bytes
     for codec in with_bytes:
         divisors = [
-            [part.divisor for part in own.parts] for own in (codec, StateCodec(codec.space, codec.has_mask, scaling))
+            [part.divisor for part in scaled.parts]
+            for scaled in (codec, StateCodec(codec.space, codec.has_mask, scaling))
         ]
         if divisors[0] != divisors[1]:
             raise SpecError(
@@ -107,8 +108,10 @@ def unpack_agent(
     block, changes = decode(saved["settings"]), {"gpu": False} | ({"precision": "float32"} if float32 else {})
     block = block | {role: block[role] | changes for role in ("net", "critic_net") if block[role]}
     agent = AgentSettings.parse(block)
-    groups = [only] if only and not agent.share_weights else [stand_in(saved["a"], own) for own in saved["groups"]]
-    envs = {own["e"]: _Scaling(own["normalize_obs"]) for own in saved["groups"]}
+    groups = (
+        [only] if only and not agent.share_weights else [stand_in(saved["a"], packed) for packed in saved["groups"]]
+    )
+    envs = {packed["e"]: _Scaling(packed["normalize_obs"]) for packed in saved["groups"]}
     context = Context(
         agent.timed(1), agent, groups, envs, [Clock(1)], 0, Compiler(False, traces, quiet=True), is_playback=True
     )
@@ -136,7 +139,7 @@ def start_from(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     for group in algorithm.context.groups:
         for index, b in enumerate(group.slots):
             found = (theirs.get(key, set()) for key in _likenesses(group, group.seats[index : index + 1], b))
-            label = next((own for own in found if len(own) == 1), set())
+            label = next((candidates for candidates in found if len(candidates) == 1), set())
             if not label or {chosen.setdefault(algorithm.learner_of(group, index)[0], *label)} != label:
                 raise SpecError(
                     f"that run's bodies have different weights, and it is not clear whose are for body "
@@ -144,7 +147,11 @@ def start_from(algorithm: Algorithm, saved: dict[str, Any]) -> None:
                 )
     weights = by_label(saved["weights"])
     algorithm.load_weights(
-        {f"{own}.{name}".lstrip("."): array for own, label in chosen.items() for name, array in weights[label].items()}
+        {
+            f"{member}.{name}".lstrip("."): array
+            for member, label in chosen.items()
+            for name, array in weights[label].items()
+        }
     )
 
 

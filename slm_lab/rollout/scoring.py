@@ -24,7 +24,7 @@ from slm_lab.space.seeds import derive_seed, stream
 from slm_lab.space.volume import DataSpace
 
 
-class Task(NamedTuple):
+class ScoringTask(NamedTuple):
     """One environment, as scoring plays it."""
 
     settings: EnvSettings
@@ -34,13 +34,13 @@ class Task(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoringRules:
     """All that stays the same from one generation to the next."""
 
     a: int  # the agent that evolves
     settings: EvolutionSettings  # of its algorithm
     controller: type[Controller]
-    tasks: list[Task]
+    tasks: list[ScoringTask]
     others: dict[int, dict[str, Any]]  # the packed agents that it shares a game with
     seed: int
     threads: int
@@ -63,12 +63,12 @@ class Outcome(NamedTuple):
     was_cut: bool  # whether an episode reached the limit of steps
 
 
-class Cohort(Algorithm):
+class Individuals(Algorithm):
     """Acts for the individuals of one chunk. In a game with seats, the one individual has all of its agent's."""
 
     settings: EvolutionSettings
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: ScoringRules) -> None:
         super().__init__(rules.settings, Context.empty())
         self._kind = rules.controller
         self.controllers: dict[Group, Controller] = {}
@@ -100,19 +100,21 @@ class Cohort(Algorithm):
         for row, seed in zip(opening.tolist(), self._seeds(group, opening).tolist(), strict=True):
             if (group, row) not in self._openings:
                 self._openings[group, row] = stream(seed, "opening")
-            own = slice(row, row + 1)
-            draw_into(rows.action[own], group.actions, None if mask is None else mask[own], self._openings[group, row])
+            one_row = slice(row, row + 1)
+            draw_into(
+                rows.action[one_row], group.actions, None if mask is None else mask[one_row], self._openings[group, row]
+            )
 
 
-class _Pitch(Evaluator):
+class _ChunkEvaluator(Evaluator):
     """An evaluation in which each body plays from a seed of its own, and no transitions are kept."""
 
-    def __init__(self, rules: Rules, e: int, algorithms: dict[int, Algorithm], trainer: Env | None) -> None:
+    def __init__(self, rules: ScoringRules, e: int, algorithms: dict[int, Algorithm], trainer: Env | None) -> None:
         task, self._a = rules.tasks[e], rules.a
-        self._cohort = Cohort(rules)
+        self._individuals = Individuals(rules)
         purpose = Purpose(1, derive_seed(rules.seed, "build", e), trainer=trainer, scoring=True)
         super().__init__(
-            algorithms | {rules.a: self._cohort}, task.settings, e, task.seating, purpose, 1, Allowance(task.max_t)
+            algorithms | {rules.a: self._individuals}, task.settings, e, task.seating, purpose, 1, Allowance(task.max_t)
         )
 
     def first_states(self, seed: int) -> list[np.ndarray]:
@@ -122,15 +124,19 @@ class _Pitch(Evaluator):
 
     def score(self, chunk: Chunk) -> Outcome:
         loop, seated = self._dealt(chunk.seeds), self._kind.has_seats
-        self._cohort.take(chunk, seated)
+        self._individuals.take(chunk, seated)
         played = self._play(loop, chunk.seeds[0], None)
         episodes = join(
-            [own | {"b": np.array(group.slots)[own["row"]] * seated} for group, own in played if group.a == self._a]
+            [
+                columns | {"b": np.array(group.slots)[columns["row"]] * seated}
+                for group, columns in played
+                if group.a == self._a
+            ]
         )
         returns = episodes["total_reward"]  # in the order of the rows
         if seated:
             returns = returns.sum(keepdims=True) / max(len(returns), 1)
-        first = next(iter(self._cohort.controllers.values()))
+        first = next(iter(self._individuals.controllers.values()))
         findings = {name: column[: len(returns)] for name, column in first.findings().items()}
         outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame, self.has_cut)
         if not self.lasting:
@@ -156,13 +162,15 @@ class Scorer:
     In the session's own process, it borrows from `lenders` any copy that is the only one.
     """
 
-    def __init__(self, rules: Rules, prepare: Callable[[], None] | None = None, lenders: Sequence[Env] = ()) -> None:
+    def __init__(
+        self, rules: ScoringRules, prepare: Callable[[], None] | None = None, lenders: Sequence[Env] = ()
+    ) -> None:
         if prepare:
             prepare()
         self._threads = rules.threads
         others = {a: unpack_agent(packed) for a, packed in rules.others.items()}
-        self.pitches = [
-            _Pitch(rules, e, others, lenders[e] if lenders and lenders[e].lend() is not None else None)
+        self.evaluators = [
+            _ChunkEvaluator(rules, e, others, lenders[e] if lenders and lenders[e].lend() is not None else None)
             for e in range(len(rules.tasks))
         ]
 
@@ -171,8 +179,8 @@ class Scorer:
 
     def score(self, chunk: Chunk) -> Outcome:
         with torch_settings(self._threads):
-            return self.pitches[chunk.e].score(chunk)
+            return self.evaluators[chunk.e].score(chunk)
 
     def close(self) -> None:
-        for pitch in self.pitches:
-            pitch.close()
+        for evaluator in self.evaluators:
+            evaluator.close()

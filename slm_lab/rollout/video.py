@@ -31,11 +31,11 @@ def check_video_path(path: Path) -> None:
         raise SpecError('MP4 needs an extra: pip install ".[video]". A .gif needs none.')
 
 
-class Player(Protocol):
+class Playable(Protocol):
     def run(self, seed: int, *, on_tick: Callable[[Env], None]) -> Columns: ...
 
 
-def record(evaluator: Player, seed: int, path: Path) -> Columns | None:
+def record(evaluator: Playable, seed: int, path: Path) -> Columns | None:
     """Write the episodes of an evaluator that renders to arrays. Returns them, or None if it cannot draw."""
     import imageio.v2 as imageio
 

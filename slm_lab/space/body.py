@@ -38,8 +38,8 @@ class Body:
         transitions = self.group.transitions
         if transitions is None:
             return None
-        own = (transitions["row"] - self.group.first_row) // self.group.copies == self.index
-        return {name: column[own] for name, column in transitions.items()} if own.any() else None
+        in_body = (transitions["row"] - self.group.first_row) // self.group.copies == self.index
+        return {name: column[in_body] for name, column in transitions.items()} if in_body.any() else None
 
     def latest(self, table: str, column: str) -> float | None:
         """The last value in a column of `train_df` or `eval_df`, if there is one."""

@@ -64,7 +64,7 @@ def _outline(space: spaces.Space, role: str) -> list[Any]:
             limits = leaf.low.astype(np.float32), leaf.high.astype(np.float32)
         elif is_box and leaf.dtype == np.uint8:
             limits = [leaf.high.max()]
-        parts.append([list(path), is_box, list(leaf.shape), [np.asarray(own).tolist() for own in limits]])
+        parts.append([list(path), is_box, list(leaf.shape), [np.asarray(limit).tolist() for limit in limits]])
     return parts
 
 

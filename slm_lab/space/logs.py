@@ -91,8 +91,8 @@ class GroupLog:
 
     def add_eval(self, episodes: Columns, values: Mapping[str, Any]) -> Columns:
         """Add an evaluation, from its episodes, each with the `a` and `b` of the body that played it."""
-        own = (episodes["a"] == self.group.a) & np.isin(episodes["b"], self.group.slots)
-        episodes = {name: column[own] for name, column in episodes.items()}
+        in_group = (episodes["a"] == self.group.a) & np.isin(episodes["b"], self.group.slots)
+        episodes = {name: column[in_group] for name, column in episodes.items()}
         body = np.searchsorted(self.group.slots, episodes["b"])
         rows = self._episode_rows(episodes, body)
         bodies = len(self.epi)
@@ -110,9 +110,9 @@ class GroupLog:
     def load(self, table: str, rows: Columns) -> None:
         """Take this group's blocks from all the rows of the `train` or `eval` table."""
         group = self.group
-        own = np.flatnonzero((rows["a"] == group.a) & (rows["e"] == group.e) & np.isin(rows["b"], group.slots))
+        in_group = np.flatnonzero((rows["a"] == group.a) & (rows["e"] == group.e) & np.isin(rows["b"], group.slots))
         blocks = [
-            {name: column[chosen] for name, column in rows.items()} for chosen in own.reshape(-1, len(group.slots))
+            {name: column[chosen] for name, column in rows.items()} for chosen in in_group.reshape(-1, len(group.slots))
         ]
         setattr(self, table, blocks)
 

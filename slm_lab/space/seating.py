@@ -57,7 +57,9 @@ class Seating:
                 f"{len(self.counts)} agents share the seats {show(among or [seat])}, so each must say which are its "
                 f'own. Give agent {unseated[0]} a list such as "seats": {show([seat])}.'
             )
-        owners = [a for a, patterns in self.patterns.items() if any(matches(seat, own) for own in patterns or ())]
+        owners = [
+            a for a, patterns in self.patterns.items() if any(matches(seat, pattern) for pattern in patterns or ())
+        ]
         if not owners:
             raise SpecError(f"the seat {show(seat)} is empty. Add it to an agent's seats.")
         if len(owners) > 1:

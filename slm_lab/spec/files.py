@@ -59,7 +59,7 @@ def read_spec_file(file: str | Path, recorded: bool = False) -> _Block:
 def pick_spec(specs: _Block, name: str) -> dict[str, Any]:
     """The named spec of a file, as plain dicts and lists."""
     if name not in specs:  # an accent is one character or two, depending on where it was typed
-        composed = {unicodedata.normalize("NFC", own): own for own in specs}
+        composed = {unicodedata.normalize("NFC", candidate): candidate for candidate in specs}
         name = composed.get(unicodedata.normalize("NFC", name), name)
     if name not in specs:
         raise SpecError(f"no spec named {show(name)}. {suggest(name, specs)}")

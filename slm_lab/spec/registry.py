@@ -54,9 +54,9 @@ def import_object(reference: str) -> Any:
         if module_name == "__main__":
             advice = "Define it in this script or notebook first, or move it to a module and name that."
             raise SpecError(f"the running program has no {show(name)}. {advice}")
-        own, found = Path(f"{module_name}.py"), getattr(module, "__file__", None)
-        if own.is_file() and not (found and own.samefile(found)):
-            raise SpecError(f"{own} has the name of a module that Python finds first. Rename it.")
+        local_file, found = Path(f"{module_name}.py"), getattr(module, "__file__", None)
+        if local_file.is_file() and not (found and local_file.samefile(found)):
+            raise SpecError(f"{local_file} has the name of a module that Python finds first. Rename it.")
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise SpecError(f"module {module_name} has no {show(name)}. {suggest(name, public)}")
     return getattr(module, name)
@@ -75,8 +75,8 @@ class Registry(Generic[Component]):
         if not isinstance(name, str):
             raise SpecError(f"should be the name of the {self.kind}, got {show(name)}")
         if name not in self.built_in and ":" not in name:
-            module, dot, own = name.rpartition(".")
-            advice = f"For your own, write {module}:{own}." if dot else suggest(name, self.built_in)
+            module, dot, last = name.rpartition(".")
+            advice = f"For your own, write {module}:{last}." if dot else suggest(name, self.built_in)
             raise SpecError(f"unknown {self.kind} {show(name)}. {advice}")
         component = import_object(self.built_in.get(name, name))
         if not (isinstance(component, type) and issubclass(component, self.base)):

@@ -25,8 +25,8 @@ class Mirror:
     def look(self) -> None:
         files = {path: path.stat() for path in self._folder.rglob("[!.]*") if path.is_file()}
         self._seen = {
-            path.relative_to(self._folder).as_posix(): (own.st_ino, own.st_mtime_ns, own.st_size)
-            for path, own in files.items()
+            path.relative_to(self._folder).as_posix(): (stamp.st_ino, stamp.st_mtime_ns, stamp.st_size)
+            for path, stamp in files.items()
         }
 
 

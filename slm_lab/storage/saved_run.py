@@ -109,8 +109,10 @@ class SavedRun:
         """A policy file is not signed, so it is trusted as far as it names what a signed spec names."""
         named = {"agent": [agent["settings"] for agent in policy["agents"]]}
         if not self.trust:
-            own = {text for _, text in named_strings(self.spec_blocks(spec_file)[1])} if is_signed(spec_file) else set()
-            require_harmless(named, self.path, own)
+            signed_names = (
+                {text for _, text in named_strings(self.spec_blocks(spec_file)[1])} if is_signed(spec_file) else set()
+            )
+            require_harmless(named, self.path, signed_names)
 
 
 def has_failed(entry: dict[str, Any]) -> bool:

@@ -82,7 +82,9 @@ class Cluster(Executor):
         if slot in self._actors:
             ray.kill(self._actors[slot])
         self._actors[slot] = actor = self._kind.remote(cloudpickle.dumps(self.factory))
-        self._starting = {start: own for start, own in self._starting.items() if own != slot}
+        self._starting = {
+            start: starting_slot for start, starting_slot in self._starting.items() if starting_slot != slot
+        }
         self._starting[actor.build.remote()] = slot
 
     def _started(self, start: Any) -> None:

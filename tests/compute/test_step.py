@@ -7,7 +7,7 @@ from torch import nn
 
 from slm_lab.compute import build
 from slm_lab.compute.compiler import Compiler, cache_folder
-from slm_lab.compute.recording import Recording
+from slm_lab.compute.recording import StepRecording
 from slm_lab.compute.step import Step
 from tests.search.support import wait_for
 
@@ -64,7 +64,7 @@ def test_a_compiled_step_its_cache_and_its_guards(monkeypatch, tmp_path, caplog)
 
 def test_the_fingerprint_follows_the_arithmetic_and_nothing_else():
     def digest(function, size=3):
-        return Recording(function, [torch.rand(size), torch.rand(size)]).digest
+        return StepRecording(function, [torch.rand(size), torch.rand(size)]).digest
 
     assert digest(lambda a, b: a.exp() - 2 * b) == digest(lambda x, y: torch.exp(x).sub(y.mul(2)))
     variants = [

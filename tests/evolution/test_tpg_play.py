@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from slm_lab.agent.evolution.tpg import instructions as op
 from slm_lab.agent.evolution.tpg.controller import write_chances
-from slm_lab.agent.evolution.tpg.graph import Graph, Learner
+from slm_lab.agent.evolution.tpg.graph import Bidder, Graph
 from slm_lab.agent.evolution.tpg.instructions import ADD, INPUT, READ, REGISTER, WRITE
 from slm_lab.agent.evolution.tpg.machine import Machine
 from slm_lab.space.actions import ActionCodec
@@ -168,7 +168,7 @@ def test_each_write_of_an_episode_draws_anew():
     ],
 )
 def test_live_instructions(lines, kept, cleared):
-    graph = Graph.empty().extended([[0]], [Learner(program(*lines), program(), 0)])
+    graph = Graph.empty().extended([[0]], [Bidder(program(*lines), program(), 0)])
     machines = [Machine(settings(keep_registers=keep), [ActionCodec(THREE_WAYS)]) for keep in (True, False)]
     assert [machine.live(graph).tolist() for machine in machines] == [kept, cleared]
 

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from slm_lab.agent.agent import build_algorithm
 from slm_lab.agent.context import Context
 from slm_lab.agent.evolution.tpg.controller import GraphController
-from slm_lab.agent.evolution.tpg.graph import ATOMIC, Graph, Learner
+from slm_lab.agent.evolution.tpg.graph import ATOMIC, Bidder, Graph
 from slm_lab.agent.evolution.tpg.instructions import ADD, INPUT
 from slm_lab.agent.evolution.tpg.machine import Machine
 from slm_lab.agent.evolution.tpg.settings import TPGSettings
@@ -33,7 +33,7 @@ def program(*lines):
 
 def bidder(source, action=0, target=ATOMIC, acts=()):
     """A learner that adds an input to its bid."""
-    return Learner(program((INPUT, ADD, 0, source)), program(*acts), action, target)
+    return Bidder(program((INPUT, ADD, 0, source)), program(*acts), action, target)
 
 
 class Player:

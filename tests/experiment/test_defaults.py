@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import slm_lab
 from slm_lab.agent.noise import colored_normal
 from slm_lab.cli.main import app
-from slm_lab.experiment.session.diagnosis import Record, diagnose
+from slm_lab.experiment.session.diagnosis import Performance, diagnose
 from tests.resuming import finished, outcome, stop_at
 from tests.support import LEARNERS, algorithm_of, blocks, play, run_cli, session_of, write_spec
 
@@ -157,13 +157,13 @@ NOISE = np.array([-1.0, 1.0] * 50)
 @pytest.mark.parametrize(
     ("record", "random", "kind"),
     [
-        (Record(-200, np.full(100, -200.0), -200, 0, False), -200, "no_reward"),
-        (Record(20, 20 + NOISE, 20, 0.3, False), 20, "no_better_than_random"),
-        (Record(20, 9 + NOISE, 9, 0.3, True), 20, "entropy_collapsed"),
-        (Record(20, 400 + NOISE, 30, 0.3, False), 20, "greedy_below_training"),
-        (Record(20, 400 + NOISE, 500, 0, True), None, None),
-        (Record(500, np.full(100, 500.0), 500, 0, True), 20, None),
-        (Record(20, 20 + NOISE, 20, 0.3, False), np.nan, None),
+        (Performance(-200, np.full(100, -200.0), -200, 0, False), -200, "no_reward"),
+        (Performance(20, 20 + NOISE, 20, 0.3, False), 20, "no_better_than_random"),
+        (Performance(20, 9 + NOISE, 9, 0.3, True), 20, "entropy_collapsed"),
+        (Performance(20, 400 + NOISE, 30, 0.3, False), 20, "greedy_below_training"),
+        (Performance(20, 400 + NOISE, 500, 0, True), None, None),
+        (Performance(500, np.full(100, 500.0), 500, 0, True), 20, None),
+        (Performance(20, 20 + NOISE, 20, 0.3, False), np.nan, None),
     ],
 )
 def test_the_diagnosis_of_a_record(record, random, kind):

@@ -164,7 +164,7 @@ def test_a_late_behaviour_that_nobody_seats_stops_the_run(stage):
     ],
 )
 def test_a_scene_that_does_not_suit_the_spec(stage, monkeypatch, script, others, message):
-    monkeypatch.setattr("slm_lab.env.unity.survey.SURVEY_STEPS", 20)
+    monkeypatch.setattr("slm_lab.env.unity.discovery.DISCOVERY_STEPS", 20)
     with pytest.raises(SpecError, match=message), closing(session_of(spec_of(stage.script(script), **others))):
         pass
 

@@ -47,8 +47,8 @@ class Batcher:
     def _run(self, chunk: list[Phase], width: int) -> None:
         first = chunk[0]
         if (first.request.key, width) not in self._steps:
-            for own in {1, self.width} if self._changing else {width}:
-                self._steps[first.request.key, own] = self._new_step(first.member, first.request, own)
+            for places in {1, self.width} if self._changing else {width}:
+                self._steps[first.request.key, places] = self._new_step(first.member, first.request, places)
         step = self._steps[first.request.key, width]
         try:
             if step:
@@ -75,7 +75,7 @@ class Batcher:
                 )
             if width < self.width:
                 return None
-            padded = {key: np.resize(own, (request.rows, *own.shape[1:])) for key, own in columns.items()}
+            padded = {key: np.resize(column, (request.rows, *column.shape[1:])) for key, column in columns.items()}
             # Only where bodies go one by one does an estimate's overhead repay a build.
             estimate, compiled = _estimating(member, request.method), width == 1 and self._changing
             return StackedStep(name, member, estimate, padded, width, self._compiler, compiled)
@@ -102,7 +102,7 @@ def _estimate(step: StackedStep, chunk: list[Phase]) -> Iterable[np.ndarray]:
         for place, phase in enumerate(chunk):
             stacked[place, : counts[place]] = phase.request.columns[name]
     step.run()
-    return [own[:count] for own, count in zip(step.results["found"].copy(), counts, strict=False)]
+    return [found[:count] for found, count in zip(step.results["found"].copy(), counts, strict=False)]
 
 
 def _update(step: StackedStep, chunk: list[Phase]) -> Iterable[list[Columns]]:

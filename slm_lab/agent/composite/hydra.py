@@ -40,9 +40,11 @@ class Hydra(Composite):
         common = [
             name
             for name in first
-            if all(name in own and own[name].shape == first[name].shape for own in offered.values())
+            if all(name in tensors and tensors[name].shape == first[name].shape for tensors in offered.values())
         ]
-        self._trunks = {member: [own[name].detach().numpy() for name in common] for member, own in offered.items()}
+        self._trunks = {
+            member: [tensors[name].detach().numpy() for name in common] for member, tensors in offered.items()
+        }
         self._publish(next(iter(offered)))
         for module in self.modules():
             if isinstance(module, Target):
@@ -50,7 +52,7 @@ class Hydra(Composite):
 
     def learner_of(self, group: Group, index: int = 0) -> tuple[str, Learner]:
         member = self._member(group)
-        return next(label for label, own in self.members.items() if own is member), member
+        return next(label for label, other in self.members.items() if other is member), member
 
     def add_group(self, group: Group) -> None:
         self._member(group).add_group(group)
@@ -102,8 +104,8 @@ class Hydra(Composite):
     def _publish(self, source: Learner) -> None:
         for member, trunk in self._trunks.items():
             if member is not source:
-                for own, newest in zip(trunk, self._trunks[source], strict=True):
-                    own[...] = newest
+                for array, newest in zip(trunk, self._trunks[source], strict=True):
+                    array[...] = newest
 
 
 def _trunk(member: Learner) -> dict[str, Tensor]:

@@ -159,9 +159,9 @@ class Population(Composite):
     def reports(self, groups: list[Group]) -> list[Report]:
         reports: list[Report] = []
         for group in groups:
-            own = [member.report() | self.hyper.scheduled for member in self._cohorts[group].members]
-            names = dict.fromkeys(name for report in own for name in report)
-            reports.append({name: np.array([report.get(name, np.nan) for report in own]) for name in names})
+            by_body = [member.report() | self.hyper.scheduled for member in self._cohorts[group].members]
+            names = dict.fromkeys(name for report in by_body for name in report)
+            reports.append({name: np.array([report.get(name, np.nan) for report in by_body]) for name in names})
         return reports
 
     def updates_of(self, group: Group) -> np.ndarray:
@@ -190,7 +190,7 @@ class Population(Composite):
     def _alike(self, group: Group) -> list[_Cohort]:
         """The cohorts with a group's spaces. An evaluation plays at random in spaces that no life has had."""
         task = self.context.task_of(group)
-        return [own for own in self._cohorts.values() if self.context.task_of(own.group) == task]
+        return [cohort for cohort in self._cohorts.values() if self.context.task_of(cohort.group) == task]
 
     def _add_cohort(self, group: Group) -> None:
         bodies = len(group.slots)
@@ -206,16 +206,16 @@ class Population(Composite):
 
     def _new_member(self, group: Group, index: int, life: int) -> Learner:
         context, name, label = self.context, (group.e, group.slots[index], life + 1), _label(group, index)
-        own = replace(
+        of_body = replace(
             context, agent=context.agent.for_task(0, 0), groups=[group], body=index, label=name, steps=StepsTogether
         )
         seed = derive_seed(context.seed, "weights", group.a, *name)
         if pool := context.agent.init_pool:
             seed = derive_seed(context.seed, "pool", group.a, seed % pool)
-            if label in self.members and self._initial_state(own, seed).renew(self.members[label], own):
+            if label in self.members and self._initial_state(of_body, seed).renew(self.members[label], of_body):
                 return self.members[label]
         with seeded_globals(seed):
-            member = self.enlist(label, own)
+            member = self.enlist(label, of_body)
         if self._start:
             member.load_weights(self._start)
         return member

@@ -47,7 +47,7 @@ class Controller:
     saved: tuple[str, ...] = ()
 
     def __init__(
-        self, settings: Any, states: StateCodec, actions: ActionCodec, genomes: Genomes, who: np.ndarray
+        self, settings: EvolutionSettings, states: StateCodec, actions: ActionCodec, genomes: Genomes, who: np.ndarray
     ) -> None:
         self.settings, self.states, self.actions, self.genomes, self.who = settings, states, actions, genomes, who
 
@@ -125,8 +125,8 @@ class Evolution(Algorithm):
             return [{}] * len(groups)
         fitness = [dict(zip(FITNESS, self._fitness[group.e].tolist(), strict=True)) for group in groups]
         return [
-            {"generation": self.generation} | own | told
-            for own, told in zip(fitness, super().reports(groups), strict=True)
+            {"generation": self.generation} | figures | told
+            for figures, told in zip(fitness, super().reports(groups), strict=True)
         ]
 
     @property

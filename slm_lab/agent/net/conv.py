@@ -66,7 +66,9 @@ class ImageEncoder(nn.Module):
                 math.prod(part.shape[:-3]) * part.shape[-1] if part.channels_last else math.prod(part.shape[:-2])
             )
             tower, widths = nn.Sequential(), [channels, *(layer[0] for layer in layers)]
-            require_trainable(sum(inputs * own[0] * own[1] ** 2 for inputs, own in zip(widths, layers, strict=False)))
+            require_trainable(
+                sum(inputs * layer[0] * layer[1] ** 2 for inputs, layer in zip(widths, layers, strict=False))
+            )
             for outputs, kernel, stride, padding, dilation in layers:
                 convolution = Convolution(channels, outputs, kernel, stride, padding, dilation)
                 tower.extend([net.initialized(convolution), settings.activation()])

@@ -55,10 +55,10 @@ class Centralized(Net):
         self.carry_size, self.carry_key = net.carry_size, net.carry_key
 
     def forward(self, batch: Batch) -> Tensor:
-        own = batch | {"state": torch.cat([batch["state"], batch["global_state"]], 1)}
-        features = self.net(own)
+        widened = batch | {"state": torch.cat([batch["state"], batch["global_state"]], 1)}
+        features = self.net(widened)
         if self.carry_size:
-            batch[f"next_{self.carry_key}"] = own[f"next_{self.carry_key}"]
+            batch[f"next_{self.carry_key}"] = widened[f"next_{self.carry_key}"]
         return features
 
     def shareable(self) -> nn.Module:
@@ -99,7 +99,7 @@ class TwinCritics(nn.Module):
             return torch.stack([critic(batch) for critic in self.critics])
         first, second = self.critics
         pairs = zip(first.named_parameters(), second.parameters(), strict=True)
-        stacked = {name: torch.stack([own, other]) for (name, own), other in pairs}
+        stacked = {name: torch.stack([parameter, other]) for (name, parameter), other in pairs}
         return torch.vmap(lambda weights: torch.func.functional_call(first, weights, (batch,)))(stacked)
 
     def first(self, state: Tensor, action: Tensor) -> Tensor:

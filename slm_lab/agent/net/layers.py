@@ -1,11 +1,12 @@
 """Layers that the built-in nets share."""
 
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from slm_lab.agent.net.base import LayerSettings, Net
 from slm_lab.compute.memory import require_trainable
 
 # Below this many multiplications, converting to bfloat16 costs more than it saves.
@@ -75,9 +76,9 @@ class BatchRenorm(nn.Module):
         return (normal * self.scale + self.shift).movedim(-1, 1).to(input.dtype)
 
 
-def dense_stack(net: Any, inputs: int, widths: list[int], normalize_input: bool = True) -> tuple[nn.Sequential, int]:
+def dense_stack(net: Net, inputs: int, widths: list[int], normalize_input: bool = True) -> tuple[nn.Sequential, int]:
     """Hidden layers as the net's settings describe them, and the width of their output."""
-    settings = net.settings
+    settings = cast(LayerSettings, net.settings)
     require_trainable(sum(before * after for before, after in pairwise([inputs, *widths])))
     layers = nn.Sequential(*[BatchRenorm(inputs)] if settings.batch_norm and normalize_input else [])
     for outputs in widths:

@@ -92,8 +92,8 @@ class RecurrentNet(Net):
         self.layers, inputs = dense_stack(self, inputs + states.appended, settings.fc_hid_layers)
         self.width = settings.rnn_hidden_size
         widths = [inputs] + [self.width] * (settings.rnn_num_layers - 1)
-        require_trainable(sum(3 * self.width * (own + self.width) for own in widths))
-        self.cells = nn.ModuleList(Cell(self, own, self.width, settings.cell_type == "LSTM") for own in widths)
+        require_trainable(sum(3 * self.width * (width + self.width) for width in widths))
+        self.cells = nn.ModuleList(Cell(self, width, self.width, settings.cell_type == "LSTM") for width in widths)
         self._size = len(widths) * self.width * (1 + (settings.cell_type == "LSTM"))
         self.carry_size = 0 if states.replayed else self._size
 
@@ -113,8 +113,8 @@ class RecurrentNet(Net):
                 restart = batch["restart"].view(-1, steps)
             stored = batch[self.carry_key].view(-1, steps, self._size)
         features, carries = features.unflatten(0, (-1, steps)), []
-        for cell, own in zip(self.cells, stored.chunk(len(self.cells), 2), strict=True):
-            features, carry = cell(features, own, restart)
+        for cell, stored_carry in zip(self.cells, stored.chunk(len(self.cells), 2), strict=True):
+            features, carry = cell(features, stored_carry, restart)
             carries.append(carry)
         if not self.carry_size:
             return features[:, -1]

@@ -52,7 +52,7 @@ def comparison(run: Run, others: Sequence[Run]) -> Iterator[Block]:
         yield Note(f"{other.path.resolve().name} is not compared: {reason}.", warning=True)
     if not contests:
         return
-    every = [(own, other) for sides in contests for own in sides for other in sides if own.run is run != other.run]
+    every = [(side, other) for sides in contests for side in sides for other in sides if side.run is run != other.run]
     duels = every[:MAX_ROWS]
     columns = ["Environment", "This run", "Other run", "Probability that this run wins", "95% interval"]
     yield Table(columns, [_duel(*duel) for duel in duels], text_columns=(0, 1, 2))
@@ -63,7 +63,7 @@ def comparison(run: Run, others: Sequence[Run]) -> Iterator[Block]:
         f"counting half. An interval that includes 0.5 leaves the question open. One of no width means that "
         f"every pair of seeds agreed, not that the answer is certain. {seed_caution(seeds)}"
     )
-    if differing := sorted({key for own, other in duels for key in own.rules if own.rules[key] != other.rules[key]}):
+    if differing := sorted({key for side, other in duels for key in side.rules if side.rules[key] != other.rules[key]}):
         yield Note(f"The runs differ in {', '.join(differing)}, so the comparison may not be fair.", warning=True)
     yield Plot("comparison", ACROSS_SEEDS, lambda: _draw(contests[:MAX_PANELS]))
     yield from first_of(MAX_PANELS, len(contests), "environments")
@@ -75,20 +75,22 @@ def comparison(run: Run, others: Sequence[Run]) -> Iterator[Block]:
 def _contests(run: Run, others: Sequence[Run]) -> list[list[Side]]:
     """The sides that can be compared, in groups that each hold this run and another."""
     groups = defaultdict(list)
-    for position, own in enumerate([run, *others], start=1):
-        for a, e in (pair for pair in own.pairs if len(own.scores(*pair))):
-            env = own.block("env", e)
-            game = [env["name"], env.get("kind", "gymnasium"), env.get("kwargs") or {}, own.seats(a, e)]
-            name = f"{position}. {own.path.resolve().name}" + f", {own.label(a, e)}" * (len(own.pairs) > 1)
-            groups[json.dumps(game, sort_keys=True)].append(Side(own, (a, e), name))
+    for position, compared in enumerate([run, *others], start=1):
+        for a, e in (pair for pair in compared.pairs if len(compared.scores(*pair))):
+            env = compared.block("env", e)
+            game = [env["name"], env.get("kind", "gymnasium"), env.get("kwargs") or {}, compared.seats(a, e)]
+            name = f"{position}. {compared.path.resolve().name}" + f", {compared.label(a, e)}" * (
+                len(compared.pairs) > 1
+            )
+            groups[json.dumps(game, sort_keys=True)].append(Side(compared, (a, e), name))
     return [sides for sides in groups.values() if sides[0].run is run and sides[-1].run is not run]
 
 
-def _duel(own: Side, other: Side) -> list[str]:
-    scores = own.run.scores(*own.pair), other.run.scores(*other.pair)
+def _duel(side: Side, other: Side) -> list[str]:
+    scores = side.run.scores(*side.pair), other.run.scores(*other.pair)
     low, high = improvement_interval(*scores)
     interval = f"{low:.2f} to {high:.2f}" if math.isfinite(low) else "too few seeds"
-    return [own.env, own.name, other.name, f"{probability_of_improvement(*scores):.2f}", interval]
+    return [side.env, side.name, other.name, f"{probability_of_improvement(*scores):.2f}", interval]
 
 
 def _draw(contests: Sequence[Sequence[Side]]) -> Figure:

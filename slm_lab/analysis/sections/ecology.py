@@ -82,16 +82,16 @@ def _row(run: Run, entry: Entry, keys: Sequence[str]) -> list[str]:
     rows = _census(run, entry)
     known = rows["eat_preference"].dropna().tolist() if len(rows) else []
     figures = [*(entry.get(key) for key in keys), *((known[0], known[-1]) if known else (None, None))]
-    return [str(entry["seed"]), outcome, *(BLANK if own is None else number(own) for own in figures)]
+    return [str(entry["seed"]), outcome, *(BLANK if figure is None else number(figure) for figure in figures)]
 
 
 def _lines(run: Run, others: Sequence[Run]) -> Lines:
-    runs = [own for own in (run, *others) if is_ecology(own)][: len(COLORS)]
+    runs = [compared for compared in (run, *others) if is_ecology(compared)][: len(COLORS)]
     lines = {
-        f"{position}. {own.path.resolve().name}": [
-            rows for entry in own.headline[:MAX_SEEDS] if len(rows := _census(own, entry))
+        f"{position}. {compared.path.resolve().name}": [
+            rows for entry in compared.headline[:MAX_SEEDS] if len(rows := _census(compared, entry))
         ]
-        for position, own in enumerate(runs, start=1)
+        for position, compared in enumerate(runs, start=1)
     }
     return {label: seeds for label, seeds in lines.items() if seeds}
 

@@ -28,9 +28,9 @@ def _draw(run: Run) -> Figure:
     pairs = [pair for pair in run.pairs if len(select(rows, *pair))][:MAX_PANELS]
     figure, grid = panels([run.label(*pair) for pair in pairs], 2 if len(pairs) <= 4 else 3, legend=1)
     for axes, pair in zip(grid, pairs, strict=True):
-        own = select(rows.assign(frame=rows["generation"]), *pair)
+        of_pair = select(rows.assign(frame=rows["generation"]), *pair)
         for column, (label, color) in _LINES.items():
-            if curve := across_seeds(own, column):
+            if curve := across_seeds(of_pair, column):
                 draw_curve(axes, curve, color, label, curve.extent(), linewidth=1.4, markersize=2)
         axes.set(xlabel="generation", ylabel="fitness")
     add_legend(figure)

@@ -54,9 +54,9 @@ def _draw(run: Run, titles: Mapping[tuple[int, ...], str], max_columns: int) -> 
         draw_baseline(axes, run.random_return(*aeb))
         label_frames(axes, "return")
     for e in {aeb[1] for aeb in titles}:  # one scale for the panels of an environment
-        own = [axes for axes, aeb in zip(grid, titles, strict=True) if aeb[1] == e and axes.lines]
-        limits = [limit for axes in own for limit in axes.get_ylim()]
-        for axes in own:
+        of_env = [axes for axes, aeb in zip(grid, titles, strict=True) if aeb[1] == e and axes.lines]
+        limits = [limit for axes in of_env for limit in axes.get_ylim()]
+        for axes in of_env:
             axes.set_ylim(min(limits), max(limits))
     add_legend(figure)
     return figure

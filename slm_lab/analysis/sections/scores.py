@@ -45,10 +45,10 @@ def scores(run: Run) -> Iterator[Block]:
 
 def score_cells(run: Run, *aeb: int) -> list[str]:
     """What goes under SCORE_COLUMNS."""
-    own = run.scores(*aeb)
-    extent = (own.min(), own.max()) if len(own) > 1 else (math.nan, math.nan)
-    estimate = [number(interquartile_mean(own)), span(*interquartile_interval(own))]
-    return [str(len(own)), *estimate, span(*extent), number(run.random_return(*aeb))]
+    by_seed = run.scores(*aeb)
+    extent = (by_seed.min(), by_seed.max()) if len(by_seed) > 1 else (math.nan, math.nan)
+    estimate = [number(interquartile_mean(by_seed)), span(*interquartile_interval(by_seed))]
+    return [str(len(by_seed)), *estimate, span(*extent), number(run.random_return(*aeb))]
 
 
 def seed_caution(seeds: int) -> str:
@@ -86,7 +86,7 @@ def _tiles(run: Run, a: int, e: int) -> list[Tile]:
     if math.isfinite(run.random_return(a, e)):
         tiles.append(Tile("Random play", random, "measured return"))
     tiles.append(Tile("Seeds", seeds, f"returns from {extent}" if count > 1 else f"seed {run.headline[0]['seed']}"))
-    frames, seconds = (np.mean([own.get(key) or 0 for own in run.headline]) for key in ("frames", "train_seconds"))
+    frames, seconds = (np.mean([entry.get(key) or 0 for entry in run.headline]) for key in ("frames", "train_seconds"))
     return [*tiles, Tile("Frames a seed", number(float(frames)), f"{seconds:,.1f} s of training")] if frames else tiles
 
 

@@ -64,7 +64,7 @@ def parameters(run: Run) -> Iterator[Block]:
         yield Note(
             f"Importance needs two parameters that vary, and {MIN_TRIALS} trials whose values are not all alike."
         )
-    shown = sorted(searched, key=lambda own: -shares.get(own.name, 0))[: MAX_PANELS - 1]
+    shown = sorted(searched, key=lambda parameter: -shares.get(parameter.name, 0))[: MAX_PANELS - 1]
     caption = (
         "Each trial's value against each parameter, and in the order of the search. A bar is the mean of the complete "
         "trials with that choice. Failed trials have no value, and are marked along the axis."
@@ -100,13 +100,15 @@ def _draw_importance(shares: dict[str, float]) -> Figure:
 def _draw_effects(run: Run, searched: Sequence[Parameter], objective: str) -> Figure:
     trials = run.trials
     shown = [*searched, Parameter("trial", trials["trial"], None, False)]
-    figure, grid = panels([own.name for own in shown], 3, legend=1)
-    for axes, own in zip(grid, shown, strict=True):
-        places = own.values
-        if own.levels:
+    figure, grid = panels([parameter.name for parameter in shown], 3, legend=1)
+    for axes, parameter in zip(grid, shown, strict=True):
+        places = parameter.values
+        if parameter.levels:
             places = places + np.random.default_rng(0).uniform(-0.15, 0.15, len(places))  # so that ties show
-            _draw_levels(axes, own.levels, trials["value"][trials["state"] == "complete"].groupby(own.values).mean())
-        elif own.log:
+            _draw_levels(
+                axes, parameter.levels, trials["value"][trials["state"] == "complete"].groupby(parameter.values).mean()
+            )
+        elif parameter.log:
             axes.set_xscale("log")
             decades = np.log10(places.max() / places.min())
             ticks = LogLocator(subs=(1,) if decades > 2 else (1, 3), numticks=5) if decades > 1 else MaxNLocator(3)

@@ -126,11 +126,11 @@ class EcologyEnv(Habitat):
             self._add_bodies(range(first, first + block))
         for index, group in enumerate(self.groups):
             slots = slice(index * block, (index + 1) * block)
-            rows, own = group.single_rows, world.creatures[slots]
-            alive = own["death"] == NEVER
-            np.multiply(own["reward"], rows.due, out=rows.reward)
+            rows, creatures = group.single_rows, world.creatures[slots]
+            alive = creatures["death"] == NEVER
+            np.multiply(creatures["reward"], rows.due, out=rows.reward)
             np.greater(rows.due, alive, out=rows.terminated)
-            np.copyto(rows.life, own["life"], where=alive)
+            np.copyto(rows.life, creatures["life"], where=alive)
             rows.due[:], rows.state[:], group.active = alive, world.windows[slots], bool(np.count_nonzero(alive))
             if len(world.died):
                 rows.final["state"][:] = rows.state

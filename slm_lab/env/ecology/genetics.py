@@ -17,7 +17,9 @@ Layer = tuple[np.ndarray, np.ndarray]  # weights [..., outputs, inputs] and bias
 def encode(layers: Sequence[Layer]) -> np.ndarray:
     """The genome of a network. Leading axes are kept, for many networks at once."""
     neurons = [np.concatenate([weights, biases[..., None]], -1) for weights, biases in layers]
-    return np.concatenate([own.reshape(*own.shape[:-2], own.shape[-2] * own.shape[-1]) for own in neurons], -1)
+    return np.concatenate(
+        [layer.reshape(*layer.shape[:-2], layer.shape[-2] * layer.shape[-1]) for layer in neurons], -1
+    )
 
 
 def decode(genome: np.ndarray, widths: Sequence[int]) -> list[Layer]:

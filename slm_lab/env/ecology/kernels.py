@@ -36,12 +36,12 @@ def _occupant_at(occupant: np.ndarray, x: int, y: int) -> int:
 @numba.njit(cache=True)
 def move(order: np.ndarray, creatures: np.ndarray, occupant: np.ndarray) -> None:
     for slot in order:
-        own = creatures[slot]
-        direction = decode_action(own.action)[0]
-        x, y = own.x + _DX[direction], own.y + _DY[direction]
+        creature = creatures[slot]
+        direction = decode_action(creature.action)[0]
+        x, y = creature.x + _DX[direction], creature.y + _DY[direction]
         if _occupant_at(occupant, x, y) == EMPTY:
-            occupant[own.x, own.y], occupant[x, y] = EMPTY, slot
-            own.x, own.y = x, y
+            occupant[creature.x, creature.y], occupant[x, y] = EMPTY, slot
+            creature.x, creature.y = x, y
 
 
 @numba.njit(cache=True)
@@ -49,13 +49,13 @@ def eat(living: np.ndarray, creatures: np.ndarray, food: np.ndarray, sizes: np.n
     """Returns each one's health [2, N], before and after."""
     health = np.empty((2, len(living)))
     for index, slot in enumerate(living):
-        own = creatures[slot]
-        health[0, index] = own.health
-        if decode_action(own.action)[1] and food[own.x, own.y]:
-            food[own.x, own.y] = False
-            own.health = min(own.health + max(sizes[index], 0.0), 1.0)
-            own.meals += 1
-        health[1, index] = own.health
+        creature = creatures[slot]
+        health[0, index] = creature.health
+        if decode_action(creature.action)[1] and food[creature.x, creature.y]:
+            food[creature.x, creature.y] = False
+            creature.health = min(creature.health + max(sizes[index], 0.0), 1.0)
+            creature.meals += 1
+        health[1, index] = creature.health
     return health
 
 
@@ -68,11 +68,11 @@ def mate(
     mated = np.zeros(len(creatures), np.bool_)  # a cooldown of 0 would not stop a second mating
     willing, cells = np.empty(4, np.int64), np.empty((8, 2), np.int64)
     for index, slot in enumerate(living):
-        own, found = creatures[slot], 0
-        if not (decode_action(own.action)[2] and own.mature) or own.cooldown or mated[slot]:
+        creature, found = creatures[slot], 0
+        if not (decode_action(creature.action)[2] and creature.mature) or creature.cooldown or mated[slot]:
             continue
         for side in range(1, 5):
-            other = _occupant_at(occupant, own.x + _DX[side], own.y + _DY[side])
+            other = _occupant_at(occupant, creature.x + _DX[side], creature.y + _DY[side])
             if other >= 0 and decode_action(creatures[other].action)[2]:
                 willing[found], found = other, found + 1
         if not found:
@@ -81,7 +81,7 @@ def mate(
         partner, found = creatures[other], 0
         if not partner.mature or partner.cooldown or mated[other]:
             continue
-        for parent in (own, partner):  # neighbours have no neighbour in common, so no cell counts twice
+        for parent in (creature, partner):  # neighbours have no neighbour in common, so no cell counts twice
             for side in range(1, 5):
                 x, y = parent.x + _DX[side], parent.y + _DY[side]
                 if _occupant_at(occupant, x, y) == EMPTY:
@@ -90,7 +90,7 @@ def mate(
             continue
         x, y = cells[int(draws[index, 1] * found)]
         occupant[x, y], mated[slot], mated[other] = CRADLE, True, True
-        for parent in (own, partner):
+        for parent in (creature, partner):
             parent.cooldown = cooldown
             parent.children += 1
         births[count, 0], births[count, 1], births[count, 2], births[count, 3] = slot, other, x, y
@@ -120,11 +120,11 @@ def age(living: np.ndarray, creatures: np.ndarray, rate: float, quadratic: bool)
     """Returns which of them die. The others are a step older."""
     dying = np.zeros(len(living), np.bool_)
     for index, slot in enumerate(living):
-        own = creatures[slot]
-        own.health -= rate * own.age if quadratic else rate
-        own.cooldown = max(own.cooldown - 1, 0)
-        dying[index] = own.health <= 0
-        own.age += not dying[index]
+        creature = creatures[slot]
+        creature.health -= rate * creature.age if quadratic else rate
+        creature.cooldown = max(creature.cooldown - 1, 0)
+        dying[index] = creature.health <= 0
+        creature.age += not dying[index]
     return dying
 
 
@@ -133,10 +133,10 @@ def look(slots: np.ndarray, creatures: np.ndarray, occupant: np.ndarray, food: n
     """Fill these slots' `windows` [slots, layer, x, y]. One that has just died still sees itself."""
     sight = windows.shape[2] // 2
     for slot in slots:
-        own, window = creatures[slot], windows[slot]
+        creature, window = creatures[slot], windows[slot]
         window[:] = 0
-        for x in range(max(own.x - sight, 0), min(own.x + sight + 1, food.shape[0])):
-            for y in range(max(own.y - sight, 0), min(own.y + sight + 1, food.shape[1])):
-                window[0, x - own.x + sight, y - own.y + sight] = occupant[x, y] >= 0
-                window[1, x - own.x + sight, y - own.y + sight] = food[x, y]
+        for x in range(max(creature.x - sight, 0), min(creature.x + sight + 1, food.shape[0])):
+            for y in range(max(creature.y - sight, 0), min(creature.y + sight + 1, food.shape[1])):
+                window[0, x - creature.x + sight, y - creature.y + sight] = occupant[x, y] >= 0
+                window[1, x - creature.x + sight, y - creature.y + sight] = food[x, y]
         window[0, sight, sight] = 1

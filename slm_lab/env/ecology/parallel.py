@@ -123,7 +123,7 @@ class ParallelEcology(ParallelEnv):
             self.render()
         names, records = self._names(slots), self.world.creatures[slots][list(_INFO)].tolist()
         # A creature has no policy score until it is first scored.
-        infos = [{key: own for key, own in zip(_INFO, record, strict=True) if own == own} for record in records]
+        infos = [{key: value for key, value in zip(_INFO, record, strict=True) if value == value} for record in records]
         return dict(zip(names, self.world.windows[slots], strict=True)), dict(zip(names, infos, strict=True))
 
 

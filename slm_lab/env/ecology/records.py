@@ -42,7 +42,7 @@ class Records:
             )
 
     def note_census(self, world: World, loss: np.ndarray) -> None:
-        self._waiting["population"].append({name: np.array([own]) for name, own in census(world, loss).items()})
+        self._waiting["population"].append({name: np.array([value]) for name, value in census(world, loss).items()})
 
     def note_survivors(self, world: World) -> None:
         self._waiting["lives"].append(_lives(world, world.living))
@@ -61,20 +61,20 @@ def census(world: World, loss: np.ndarray) -> dict[str, Any]:
     scores = living["policy_score"][~np.isnan(living["policy_score"])]
     quantiles = np.quantile(scores if len(scores) else [np.nan], list(_QUANTILES.values()))
     averaged = {name: living[name] for name in ("generation", "age", "health")} | _preferences(rewards)
-    averaged |= {f"reward_{name}": own for name, own in zip(ACTIONS, rewards.T, strict=True)}
+    averaged |= {f"reward_{name}": column for name, column in zip(ACTIONS, rewards.T, strict=True)}
     return {
         "frame": world.frame,
         "population": len(living),
         "food": np.count_nonzero(world.food),
         "policy_score": world.policy_score,
-        **{f"policy_score_{name}": own for name, own in zip(_QUANTILES, quantiles, strict=True)},
+        **{f"policy_score_{name}": column for name, column in zip(_QUANTILES, quantiles, strict=True)},
         "loss": world.by_age(loss),
         "mature": np.count_nonzero(living["mature"]),
         "births": world.lives - world.rules.num_agents,
         "deaths": world.lives - len(living),
         "lifetime": world.lifetime,
         "food_regen_prob": world.growth,
-        **{name: own.mean() if len(own) else np.nan for name, own in averaged.items()},
+        **{name: column.mean() if len(column) else np.nan for name, column in averaged.items()},
     }
 
 
@@ -87,18 +87,20 @@ def _preferences(rewards: np.ndarray) -> Columns:
 
 
 def _lives(world: World, slots: np.ndarray) -> Columns:
-    own = world.creatures[slots]
-    parents = [f"{first} {second}" * (first != NEVER) for first, second in own[["initiator", "partner"]].tolist()]
-    death, matured = (np.where(own[name] == NEVER, "", own[name].astype(str)) for name in ("death", "matured"))
+    creatures = world.creatures[slots]
+    parents = [f"{first} {second}" * (first != NEVER) for first, second in creatures[["initiator", "partner"]].tolist()]
+    death, matured = (
+        np.where(creatures[name] == NEVER, "", creatures[name].astype(str)) for name in ("death", "matured")
+    )
     return {
-        "life": own["life"],
-        "generation": own["generation"],
+        "life": creatures["life"],
+        "generation": creatures["generation"],
         "parents": np.array(parents, str),
-        "birth": own["birth"],
+        "birth": creatures["birth"],
         "death": death,
-        "children": own["children"],
+        "children": creatures["children"],
         "b": slots,
         "matured": matured,
-        **{name: own[name] for name in ("age", "meals", "initial_health", "total_reward", "policy_score")},
+        **{name: creatures[name] for name in ("age", "meals", "initial_health", "total_reward", "policy_score")},
         **_preferences(world.action_rewards(slots)),
     }

@@ -197,8 +197,8 @@ class World:
         if (lacking := len(self.living) + count - len(self.creatures)) > 0:
             added = math.ceil(lacking / self.block) * self.block
             for name in ("creatures", "genomes", "windows"):
-                own = getattr(self, name)
-                setattr(self, name, np.concatenate([own, np.zeros((added, *own.shape[1:]), own.dtype)]))
+                array = getattr(self, name)
+                setattr(self, name, np.concatenate([array, np.zeros((added, *array.shape[1:]), array.dtype)]))
         free = np.flatnonzero(self.creatures["death"] != NEVER)
         return free[np.lexsort((self.creatures["death"][free], free // self.block))[:count]]
 

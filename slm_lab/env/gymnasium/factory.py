@@ -71,7 +71,7 @@ class Factory:
         with self._naming_the_extra():
             constructor = load_env_creator(self._entry) if isinstance(self._entry, str) else self._entry
         registered = self.source.kwargs if isinstance(self.source, EnvSpec) else {}
-        own = {
+        built_in = {
             key: value
             for key, value in self.kwargs.items()
             if not (isinstance(self.source, EnvSpec) and key in _FOR_MAKE)
@@ -79,7 +79,7 @@ class Factory:
         parameters = inspect.signature(constructor).parameters
         self._sized = "num_envs" in parameters if self.is_function else self._entry is self.vector_entry
         with under("kwargs"):
-            check_arguments(self.name, constructor, registered | own | ({"num_envs": 1} if self._sized else {}))
+            check_arguments(self.name, constructor, registered | built_in | ({"num_envs": 1} if self._sized else {}))
         # Gymnasium's own environments keep nothing through a seeded reset, so their attributes need not be followed.
         self.tracked = bool(settings.wrappers) or package_of(self._entry) not in ("gymnasium", "ale_py")
         self.wrappers = []

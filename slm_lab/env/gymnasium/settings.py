@@ -40,8 +40,8 @@ class WrapperSettings(Settings):
     def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
         if "kwargs" in block:
             return block
-        own = {"name": block.pop("name")} if "name" in block else {}
-        return own | {"kwargs": block}
+        named = {"name": block.pop("name")} if "name" in block else {}
+        return named | {"kwargs": block}
 
     def find(self) -> Any:
         module, _, name = self.name.rpartition(":" if ":" in self.name else ".")

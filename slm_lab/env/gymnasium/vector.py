@@ -150,9 +150,9 @@ class DealtVector(Vector):
     def reset(self, seed: int) -> None:
         rows, seeds = self.rows, np.resize(self.dealt, len(self.rows))
         super().reset(seeds if self.plan.factory.atari else self.dealt[0])  # type: ignore[arg-type]
-        for own in set(self.dealt) if self._single else ():
-            rows.state[seeds == own] = self._single.reset(seed=own)[0]
-            self.env.unwrapped.state.T[seeds == own] = self._single.unwrapped.state  # type: ignore[attr-defined]
+        for episode_seed in set(self.dealt) if self._single else ():
+            rows.state[seeds == episode_seed] = self._single.reset(seed=episode_seed)[0]
+            self.env.unwrapped.state.T[seeds == episode_seed] = self._single.unwrapped.state  # type: ignore[attr-defined]
         self._playing = np.arange(len(rows)) < len(self.dealt)
         rows.due[:] = self._playing
 

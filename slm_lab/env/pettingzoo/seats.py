@@ -51,8 +51,8 @@ class Kinds:
 
     def find(self, a: int, observations: Any, actions: Any) -> Kind:
         for kind in self.met:
-            own = kind.states.space, kind.actions.space
-            if kind.a == a and own == (observations, actions):
+            expected = kind.states.space, kind.actions.space
+            if kind.a == a and expected == (observations, actions):
                 return kind
         self.met.append(Kind(a, observations, actions, self))
         return self.met[-1]
@@ -67,7 +67,7 @@ class FixedSeats:
     def __init__(self, blocks: list[Block], names: list[list[Hashable]], copies: int) -> None:
         self.blocks = blocks
         self._places = {
-            seat: (block, index * copies) for block, own in enumerate(names) for index, seat in enumerate(own)
+            seat: (block, index * copies) for block, of_block in enumerate(names) for index, seat in enumerate(of_block)
         }
 
     def place(self, seat: Hashable, copy: int, env: Any) -> tuple[int, int]:

@@ -102,7 +102,7 @@ def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
             raise SpecError(f"{name} is neither a class nor a function")
         return maker, {}
     if not offered:
-        if key.startswith("mpe/") and not any(own.startswith("mpe/") for own in pettingzoo.aec_registry):
+        if key.startswith("mpe/") and not any(registered.startswith("mpe/") for registered in pettingzoo.aec_registry):
             raise SpecError(f"{key} {_EXTRA}")
         meant = nearest(key, [*pettingzoo.parallel_registry, *pettingzoo.aec_registry], cutoff=0.7)
         advice = f"Did you mean {show(meant)}?" if meant else "For your own, write module:factory."

@@ -16,14 +16,14 @@ from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import SpecError, under
 
 
-class Standstill(Env):
+class IdleEnv(Env):
     """No row is ever due. A tick is a frame, in which an offline agent updates once. Evolution never steps it."""
 
     stepping = "only in evaluations"
     _only_copy: Any = None
 
     @classmethod
-    def of(cls, live: Env) -> "Standstill":
+    def of(cls, live: Env) -> "IdleEnv":
         """It takes over the bodies of a live environment, and closes that unless evaluations must borrow its copy."""
         env = cls(live.settings, live.e, live.seating, live.purpose)
         env.groups, env.clock, env.open_seats = live.groups, live.clock, live.open_seats
@@ -51,7 +51,7 @@ class Standstill(Env):
         return Resumption(True)
 
 
-class DatasetEnv(Standstill):
+class DatasetEnv(IdleEnv):
     """The spaces of a dataset that has no live environment. Its evaluations have no episodes."""
 
     Settings = ReadingSettings

@@ -33,7 +33,9 @@ class MinariRecording(Recording):
                 raise SpecError(f"{path} does not list its spaces, so Minari would run the code that it names")
             self._dataset = minari.MinariDataset(path / "data")
             count = self._dataset.total_episodes
-            steps = sum(int(own["total_steps"]) for own in self._dataset.storage.get_episode_metadata(range(count)))
+            steps = sum(
+                int(metadata["total_steps"]) for metadata in self._dataset.storage.get_episode_metadata(range(count))
+            )
             if steps != self._dataset.total_steps:
                 raise ValueError(f"its episodes have {steps:,} steps, and its metadata {self._dataset.total_steps:,}")
             first = self._dataset[0] if count else None

@@ -47,11 +47,13 @@ class DemoRecording(Recording):
         for record in records:
             episodes[-1].append(record)
             episodes += [[]] if record.agent_info.done else []
-        self._episodes = [own for own in episodes if len(own) > 1]  # a last record has no outcome, and so is no step
+        self._episodes = [
+            episode for episode in episodes if len(episode) > 1
+        ]  # a last record has no outcome, and so is no step
         # A record holds the action that led to it. Files converted from an older format hold the one that follows
         # instead, and so end with none.
         self._acting = slice(1, None) if _action(records[-1].action_info) else slice(-1)
-        self.steps, self.masked = sum(len(own) - 1 for own in self._episodes), bool(self._behaviour.extras)
+        self.steps, self.masked = sum(len(episode) - 1 for episode in self._episodes), bool(self._behaviour.extras)
 
     def episodes(self, states: StateCodec, actions: ActionCodec) -> Iterator[Steps]:
         for records in self._episodes:

@@ -21,9 +21,9 @@ from slm_lab.spec.errors import RunError, SpecError, show
 
 if TYPE_CHECKING or compat.is_installed():  # without the extra, a spec can still be read
     from slm_lab.env.unity.behaviour import Behaviour, picture
-    from slm_lab.env.unity.cast import Cast
+    from slm_lab.env.unity.discovery import discover
     from slm_lab.env.unity.player import Player, Report
-    from slm_lab.env.unity.survey import survey
+    from slm_lab.env.unity.slots import AgentSlots
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class UnityEnv(Env):
         if purpose.copies > MAX_PLAYERS:
             raise SpecError(f"gives {purpose.copies:,} players, over the limit of {MAX_PLAYERS}", "num_envs")
         self.stepping = "in the editor" if settings.exclusive else "in a player each"
-        self._casts: dict[str, Cast] = {}
+        self._slots: dict[str, AgentSlots] = {}
         self._behaviours: dict[str, tuple[int, dict[str, Any]]] = {}  # each behaviour's agent, and its description
         self._blocks: list[list[Any]] = []  # each group's behaviour, and its number of bodies
         self._players: list[Player] = []
@@ -75,8 +75,8 @@ class UnityEnv(Env):
                 self._launch([derive_seed(seed, copy) for copy in range(self.purpose.copies)])
         elif self.settings.exclusive and self.purpose.trainer:
             self.purpose.trainer.disturbed = True
-        for cast in self._casts.values():
-            cast.forget()
+        for slots in self._slots.values():
+            slots.forget()
         for copy, player in enumerate(self._players):
             with self._locating(copy):
                 player.reset()
@@ -84,22 +84,22 @@ class UnityEnv(Env):
         return self.step_e.state
 
     def space_step(self, action_e: DataSpace) -> StepSpace:
-        casts, max_t = self._casts.values(), self.settings.max_t
+        all_slots, max_t = self._slots.values(), self.settings.max_t
         for copy, player in enumerate(self._players):  # all players step at once
-            chosen = ((cast.behaviour, cast.actions(copy, self._now)) for cast in casts)
+            chosen = ((slots.behaviour, slots.actions(copy, self._now)) for slots in all_slots)
             player.step({behaviour.name: behaviour.split(rows) for behaviour, rows in chosen if rows is not None})
-        for cast in casts:
-            cast.lower_flags()
+        for slots in all_slots:
+            slots.lower_flags()
         self._now += 1
         for copy, player in enumerate(self._players):
             with self._locating(copy):
                 self._receive(copy)
-                for cast in casts:
-                    cast.drop_absent(copy, self._now)
+                for slots in all_slots:
+                    slots.drop_absent(copy, self._now)
                 # The protocol can reset only a whole scene.
-                if max_t and any(cast.longest_episode(copy, self._now) >= max_t for cast in casts):
-                    for cast in casts:
-                        cast.interrupt(copy, self._now)
+                if max_t and any(slots.longest_episode(copy, self._now) >= max_t for slots in all_slots):
+                    for slots in all_slots:
+                        slots.interrupt(copy, self._now)
                     player.reset()
                     self._receive(copy)
         self.clock.frame += len(self._players)
@@ -123,7 +123,7 @@ class UnityEnv(Env):
                 f"{self.locate()}: the scene starts with the agents {show(self._blocks)}, "
                 f"but the saved run's started with {show(state['blocks'][: len(self._blocks)])}"
             )
-        for a, description in state["behaviours"][len(self._casts) :]:
+        for a, description in state["behaviours"][len(self._slots) :]:
             self._add_behaviour(a, description)
         for name, bodies in state["blocks"][len(self._blocks) :]:
             self._add_bodies(name, bodies)
@@ -138,7 +138,7 @@ class UnityEnv(Env):
         """Make the first bodies, from what one player shows."""
         try:
             self._launch([self.purpose.seed])
-            findings = survey(self._players[0], self.seating)
+            findings = discover(self._players[0], self.seating)
         except RunError as error:
             raise RunError(f"environment {self.e} ({self.settings.name}): {error}") from None
         for a, description, bodies in findings:
@@ -149,18 +149,18 @@ class UnityEnv(Env):
         player = self._players[copy]
         report = player.receive()
         for name, agents in report.items():
-            if name not in self._casts:
+            if name not in self._slots:
                 if all(agent.done for agent in agents):
                     continue
                 self._add_behaviour(self.seating.owner(name), player.describe(name, agents[0]))
-            self._casts[name].take(copy, agents, self._now)
+            self._slots[name].take(copy, agents, self._now)
         if not copy:
             self._latest = report
 
     def _add_behaviour(self, a: int, description: dict[str, Any]) -> None:
         behaviour, settings = Behaviour(**description), self.settings
         self._behaviours[behaviour.name] = a, description
-        self._casts[behaviour.name] = Cast(
+        self._slots[behaviour.name] = AgentSlots(
             behaviour, settings, self.purpose.copies, partial(self._grow, behaviour.name)
         )
         drawn = settings.graphics or settings.exclusive or self._shown
@@ -170,19 +170,19 @@ class UnityEnv(Env):
             )
 
     def _grow(self, name: str, missing: int) -> None:
-        """Each group costs a forward pass a tick, so a large cast grows by a quarter at least."""
-        self._add_bodies(name, max(missing, len(self._casts[name].bodies) // 4))
+        """Each group costs a forward pass a tick, so a large behaviour grows by a quarter at least."""
+        self._add_bodies(name, max(missing, len(self._slots[name].bodies) // 4))
 
     def _add_bodies(self, name: str, bodies: int) -> None:
-        cast, (a, _) = self._casts[name], self._behaviours[name]
-        codecs, first = (cast.behaviour.states, cast.behaviour.actions), self._bodies_of(a)
-        rows = Rows.allocate(bodies * self.purpose.copies, *codecs, cast.behaviour.extras)
-        for percept in (rows.percept, rows.final) if cast.behaviour.extras else ():
+        slots, (a, _) = self._slots[name], self._behaviours[name]
+        codecs, first = (slots.behaviour.states, slots.behaviour.actions), self._bodies_of(a)
+        rows = Rows.allocate(bodies * self.purpose.copies, *codecs, slots.behaviour.extras)
+        for percept in (rows.percept, rows.final) if slots.behaviour.extras else ():
             percept["mask"][:] = True  # the nets also run on rows that have no agent yet
-        slots = range(first, first + bodies)
-        group = Group(a, self.e, slots, rows, *codecs, self.settings.name, self.clock, frames=self.settings.frames)
+        numbers = range(first, first + bodies)
+        group = Group(a, self.e, numbers, rows, *codecs, self.settings.name, self.clock, frames=self.settings.frames)
         group.seats = [name] * bodies
-        cast.add(group, rows)
+        slots.add(group, rows)
         self._blocks.append([name, bodies])
         self.add_group(group)
 

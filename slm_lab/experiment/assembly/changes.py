@@ -60,8 +60,8 @@ def with_critics(overrides: Mapping[str, Any], earlier: Spec) -> dict[str, Any]:
     for path, value in overrides.items():
         if found := re.fullmatch(r"agent\.(?:(\d+)\.)?net\.(.+)", path):
             agent = agents[min(int(found[1] or 0), len(agents) - 1)]
-            own, critics = (_look_up(agent[role], found[2].split(".")) for role in ("net", "critic_net"))
-            if agent["critic_net"] and own == critics:
+            actors, critics = (_look_up(agent[role], found[2].split(".")) for role in ("net", "critic_net"))
+            if agent["critic_net"] and actors == critics:
                 followed[path.replace(".net.", ".critic_net.", 1)] = value
     return followed | dict(overrides)
 
@@ -80,15 +80,15 @@ def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
         if (path[-1], before, after) != ("gpu", "auto", False)  # format 1 left it open
     ]
     fixed = [
-        own
-        for own in changes
-        if not _is_free(*own, earlier) and (resolved or own[0][2:3] not in (("net",), ("critic_net",)))
+        change
+        for change in changes
+        if not _is_free(*change, earlier) and (resolved or change[0][2:3] not in (("net",), ("critic_net",)))
     ]
     _refuse(spec, fixed, "Start a new run for that. It can take this one's weights, with agent.init_from.")
     for path, before, after in changes if resolved else ():
         log.info("%s changes from %s to %s.", spec.spell(path), show(before), show(after))
     budgets, period = (
-        [max(env.max_frame or 0 for env in own.env) for own in (earlier, spec)],
+        [max(env.max_frame or 0 for env in version.env) for version in (earlier, spec)],
         earlier.meta.eval_frequency,
     )
     if resolved and isinstance(period, int) and period == spec.meta.eval_frequency and budgets[1] > 10 * budgets[0]:
@@ -100,10 +100,13 @@ def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:
 def check_search_changes(earlier: Spec, spec: Spec) -> None:
     """Trials must stay comparable, so only how many there are and where they run may change."""
     before, after = (
-        own.to_json(listed=True) | {"spec_params": encode(own.written.get("spec_params"))} for own in (earlier, spec)
+        version.to_json(listed=True) | {"spec_params": encode(version.written.get("spec_params"))}
+        for version in (earlier, spec)
     )
     fixed = [
-        own for own in _differences(before, after, ()) if own[0][:2] not in [("meta", key) for key in _FREE_SEARCH_KEYS]
+        change
+        for change in _differences(before, after, ())
+        if change[0][:2] not in [("meta", key) for key in _FREE_SEARCH_KEYS]
     ]
     _refuse(spec, fixed, "Start a new search for that.")
 

@@ -146,7 +146,8 @@ def _task_of(spec: Spec, groups: Sequence[Group], rows: int) -> Task:
         transitions=int(ticks * rows),
         rows=rows,
         continuous=max(group.actions.continuous for group in groups),
-        sees_images=has_convolutions or (not chosen_net and agent.suits_convolutions([own.states for own in groups])),
+        sees_images=has_convolutions
+        or (not chosen_net and agent.suits_convolutions([group.states for group in groups])),
         step_limit=max(spec.env[e].step_limit() or 0 for e in {group.e for group in groups}) or None,
         width=max(_numbers(widths), default=None),
     )
@@ -184,7 +185,7 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
     for path, value in values.items():
         block, key = path.split(".")
         nested.setdefault(block, {})[key] = value
-    blocks = {block: with_defaults(own, agent.as_written.get(block) or {}) for block, own in nested.items()}
+    blocks = {block: with_defaults(keys, agent.as_written.get(block) or {}) for block, keys in nested.items()}
     return AgentSettings.parse(agent.as_written | blocks)
 
 

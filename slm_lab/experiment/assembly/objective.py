@@ -33,9 +33,9 @@ class Objective(Settings):
 
     def value(self, bodies: Sequence[Body]) -> float | None:
         key = "total_reward" if self.key == "eval_return" else printable(self.key)
-        own = [body for body in bodies if self.agent in (None, body.aeb[0]) and self.env in (None, body.aeb[1])]
+        counted = [body for body in bodies if self.agent in (None, body.aeb[0]) and self.env in (None, body.aeb[1])]
         for table in ("eval", "train"):
-            if values := [value for body in own if (value := body.latest(table, key)) is not None]:
+            if values := [value for body in counted if (value := body.latest(table, key)) is not None]:
                 return sum(values) / len(values)
         return None
 

@@ -38,12 +38,12 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
     meta, max_frame = spec.meta, max(env.frame_budget for env in spec.env)
     agents, groups_of = [], _by_agent(groups)
     for a, agent in enumerate(spec.agent):
-        own = groups_of[a]
-        tasks = {task_of(group, spec.env[group.e], agent): group.states for group in own}
+        of_agent = groups_of[a]
+        tasks = {task_of(group, spec.env[group.e], agent): group.states for group in of_agent}
         with under("agent", a):
             if meta.defaults == "tuned":
-                agent, choices = tune_agent(spec, own, learner_rows(spec, own))
-                spec = spec.with_choices({("agent", a, *path.split(".")): own for path, own in choices.items()})
+                agent, choices = tune_agent(spec, of_agent, learner_rows(spec, of_agent))
+                spec = spec.with_choices({("agent", a, *path.split(".")): choice for path, choice in choices.items()})
             agents.append(agent.resolved(list(tasks.values())))
     spec = spec.replace(agent=agents)
     batched = [(agents[group.a], 1 if agents[group.a].share_weights else len(group.slots)) for group in groups]
@@ -101,8 +101,8 @@ def announce(spec: Spec, groups: Sequence[Group], idle_env_keys: Iterable[tuple[
             log.warning(
                 "%s looks like a credential, and is masked in the report. %s", spec.spell(("env", *path)), advice
             )
-    for a, own in _by_agent(groups).items():
-        algorithm, rows = spec.agent[a].algorithm, learner_rows(spec, own)
+    for a, of_agent in _by_agent(groups).items():
+        algorithm, rows = spec.agent[a].algorithm, learner_rows(spec, of_agent)
         if isinstance(algorithm, OffPolicySettings) and algorithm.training_iter and rows > algorithm.training_frequency:
             log.warning(
                 "With training_iter set, %s trains once a tick at most: every %d transitions, and not every %d. Leave "
@@ -166,7 +166,7 @@ def _hides_builds(spec: Spec) -> bool:
 
 def _compile_from(spec: Spec, groups: Sequence[Group]) -> int:
     """About the frame at which an update's build is done. Were it sooner, the run would wait."""
-    lost = sum(_seconds_lost(spec, a, own) for a, own in _by_agent(groups).items() if spec.agent[a].net)
+    lost = sum(_seconds_lost(spec, a, of_agent) for a, of_agent in _by_agent(groups).items() if spec.agent[a].net)
     if not (lost and _hides_builds(spec)):
         return 0
     frames = sum(env.frame_budget for env in spec.env)
@@ -175,21 +175,21 @@ def _compile_from(spec: Spec, groups: Sequence[Group]) -> int:
 
 def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -> bool:
     """Whether this many sessions that share their compiled code would lose more without it."""
-    learners = {a: own for a, own in _by_agent(groups).items() if spec.agent[a].net}
+    learners = {a: of_agent for a, of_agent in _by_agent(groups).items() if spec.agent[a].net}
     kinds = {a: repr(spec.agent[a].replace(name=None, seats=None)) for a in learners}
-    builds = len({(kinds[a], group.env_name) for a, own in learners.items() for group in own})
-    return sessions * sum(_seconds_lost(spec, a, own) for a, own in learners.items()) > BUILD * builds
+    builds = len({(kinds[a], group.env_name) for a, of_agent in learners.items() for group in of_agent})
+    return sessions * sum(_seconds_lost(spec, a, of_agent) for a, of_agent in learners.items()) > BUILD * builds
 
 
-def _seconds_lost(spec: Spec, a: int, own: Sequence[Group]) -> float:
+def _seconds_lost(spec: Spec, a: int, groups: Sequence[Group]) -> float:
     """The time that agent `a` would lose without compiling. It has these groups."""
     agent = spec.agent[a]
-    ticks = [group.clock.max_frame / group.clock.copies for group in own]
+    ticks = [group.clock.max_frame / group.clock.copies for group in groups]
     transitions = sum(
-        count * (1 if agent.offline else len(group.rows)) for count, group in zip(ticks, own, strict=True)
+        count * (1 if agent.offline else len(group.rows)) for count, group in zip(ticks, groups, strict=True)
     )
-    rate = 0 if agent.frozen else agent.algorithm.updates_per_frame(learner_rows(spec, own), agent.episodic) or 0
-    rate /= 1 if agent.share_weights else min(max(len(group.slots) for group in own), 8)  # they update together
+    rate = 0 if agent.frozen else agent.algorithm.updates_per_frame(learner_rows(spec, groups), agent.episodic) or 0
+    rate /= 1 if agent.share_weights else min(max(len(group.slots) for group in groups), 8)  # they update together
     # A recurrent net runs once for each step of a sequence.
     passes = getattr(agent.net, "seq_len", 2) / 2 * ALGORITHMS.find(agent.algorithm.name).nets_in_an_update
     share = TRACED_SHARE if spec.meta.trace is not False else 1

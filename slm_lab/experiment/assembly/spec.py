@@ -131,7 +131,7 @@ class Spec(Settings):
         present: list[dict[int, int | None]] = [{} for _ in self.env]
         for (a, e), count in counts.items():
             present[e][a] = count
-        return [Seating(own, {a: self.agent[a].seats for a in own}) for own in present]
+        return [Seating(counts_in_env, {a: self.agent[a].seats for a in counts_in_env}) for counts_in_env in present]
 
     def to_json(self, listed: bool = False) -> dict[str, Any]:
         """The spec as a file would hold it. Unless `listed`, a lone agent or environment is an object."""

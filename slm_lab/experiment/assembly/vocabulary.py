@@ -179,8 +179,8 @@ class Translation:
             else:
                 self._drop(net, path, key)
             net[key] = net.pop(f"actor_{key}")
-        if critic and isinstance(own := agent.get("critic_net") or {}, dict):
-            agent["critic_net"] = critic | own
+        if critic and isinstance(critic_block := agent.get("critic_net") or {}, dict):
+            agent["critic_net"] = critic | critic_block
 
     def _window(self, net: dict[str, Any], memory: object) -> None:
         """From a replay, a recurrent net reads the last `seq_len` states, which the environments then stack."""

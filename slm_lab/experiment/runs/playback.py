@@ -50,7 +50,7 @@ class Playback:
     def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
         """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes."""
         episodes = episodes or self._spec.meta.final_eval_episodes or self._spec.meta.eval_episodes
-        return self._play("eval", episodes, seed, None, lambda evaluator, _, own: evaluator.run(own))
+        return self._play("eval", episodes, seed, None, lambda evaluator, _, episode_seed: evaluator.run(episode_seed))
 
     def enjoy(self, episodes: int | None, seed: int | None, video: Path | None, out: Path | None) -> dict[str, Any]:
         """Show episodes in a window, or record them. With no display and no `video`, that is a new GIF in `out`."""
@@ -62,7 +62,9 @@ class Playback:
         return self._record(episodes, seed, path)
 
     def _show(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
-        return self._play("enjoy", episodes or 3, seed, "human", lambda evaluator, _, own: evaluator.run(own))
+        return self._play(
+            "enjoy", episodes or 3, seed, "human", lambda evaluator, _, episode_seed: evaluator.run(episode_seed)
+        )
 
     def _record(self, episodes: int | None, seed: int | None, path: Path) -> dict[str, Any]:
         files = []
@@ -129,7 +131,7 @@ class Playback:
             played = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
             played["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
             played["caveats"] = caveats.texts
-            sessions.append({key: own for key, own in entry.items() if key != "score"} | played)
+            sessions.append({key: value for key, value in entry.items() if key != "score"} | played)
         return self._summary(mode, sessions)
 
     def _summary(self, mode: str, sessions: list[dict[str, Any]]) -> dict[str, Any]:

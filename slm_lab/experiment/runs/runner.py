@@ -14,7 +14,7 @@ from slm_lab.compute.hardware import take_gpu_in_turn
 from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.experiment.assembly.spec import Spec
 from slm_lab.experiment.session.parts import Starts, session_seed
-from slm_lab.experiment.session.progress import Progress, progress_of
+from slm_lab.experiment.session.progress import SessionProgress, progress_of
 from slm_lab.experiment.session.resuming import saved_starts
 from slm_lab.experiment.session.session import BaseSession
 from slm_lab.experiment.session.training import Training
@@ -60,7 +60,7 @@ class Update:
     """What a job has to tell at a pause. Most of it only when there is news."""
 
     status: str = "running"
-    progress: Progress | None = None
+    progress: SessionProgress | None = None
     entry: dict[str, Any] | None = None  # for the summary
     checkpointed: bool = False
     spec: dict[str, Any] | None = None  # resolved

@@ -20,7 +20,7 @@ _PATIENCE = 0.3  # of the budget, before anything is said
 _FEWEST_EPISODES, _FEWEST_FRAMES = 10, 1000
 
 
-class Record(NamedTuple):
+class Performance(NamedTuple):
     """How a group of bodies has done. Returns are means over its bodies."""
 
     first: float  # the return of its first training episodes
@@ -30,7 +30,7 @@ class Record(NamedTuple):
     has_collapsed: bool  # its policy has next to no entropy left
 
 
-def diagnose(record: Record, random_return: Callable[[], float]) -> tuple[str, str] | None:
+def diagnose(record: Performance, random_return: Callable[[], float]) -> tuple[str, str] | None:
     """The kind of trouble, and a sentence on it. `random_return` is called only where the record gives cause."""
     training = float(record.recent.mean())
     spread = float(record.recent.std())
@@ -71,32 +71,32 @@ class Diagnoses:
 
     def update(self, last: bool) -> None:
         session, texts = self._session, dict[str, str]()
-        for own in session.aeb_space.logs:
-            group = own.group
+        for group_log in session.aeb_space.logs:
+            group = group_log.group
             is_time = last or group.clock.frame >= _PATIENCE * group.clock.max_frame
             has_played = group.clock.frame >= _FEWEST_FRAMES
-            record = _record_of(own) if is_time and has_played and self._can_be_judged(own) else None
-            if found := record and diagnose(record, partial(self._random_return, own)):
+            record = _record_of(group_log) if is_time and has_played and self._can_be_judged(group_log) else None
+            if found := record and diagnose(record, partial(self._random_return, group_log)):
                 kind, text = found
                 texts.setdefault(kind, f"{session.spec.agent[group.a].name} has trouble with {group.env_name}: {text}")
         self.texts = texts
 
-    def _can_be_judged(self, own: GroupLog) -> bool:
+    def _can_be_judged(self, group_log: GroupLog) -> bool:
         """Where the other seats learn too, a return says as much about them."""
-        session, group = self._session, own.group
+        session, group = self._session, group_log.group
         env, agent = session.envs[group.e], session.spec.agent[group.a]
         if not (agent.learns and agent.net and session.algorithms[group.a].updates):
             return False
         if not ENV_KINDS.find(env.settings.kind).has_seats:
             return True
         rivals = [other for other in env.groups if other is not group and session.spec.agent[other.a].learns]
-        returns = own.recent[~np.isnan(own.recent)]
+        returns = group_log.recent[~np.isnan(group_log.recent)]
         plays_itself = len(group.slots) > 1 and returns.any() and abs(returns.mean()) < 0.1 * abs(returns).mean()
         return not (rivals or plays_itself)
 
-    def _random_return(self, own: GroupLog) -> float:
+    def _random_return(self, group_log: GroupLog) -> float:
         """It is NaN where playing would disturb training, or fails."""
-        session, group = self._session, own.group
+        session, group = self._session, group_log.group
         env = session.envs[group.e]
         if env.e not in self._random:
             self._random[env.e] = {}
@@ -111,21 +111,21 @@ class Diagnoses:
         return float(np.mean([self._random[env.e].get((group.a, b), np.nan) for b in group.slots]))
 
 
-def _record_of(own: GroupLog) -> Record | None:
+def _record_of(group_log: GroupLog) -> Performance | None:
     """None until there are enough episodes to go by."""
-    recent = own.recent[~np.isnan(own.recent)]
-    returns = _series(own, "total_reward")
-    if len(recent) < _FEWEST_EPISODES or not (returns and own.eval and own.eval[-1]["episodes"].all()):
+    recent = group_log.recent[~np.isnan(group_log.recent)]
+    returns = _series(group_log, "total_reward")
+    if len(recent) < _FEWEST_EPISODES or not (returns and group_log.eval and group_log.eval[-1]["episodes"].all()):
         return None
-    latest, entropy = own.eval[-1], _series(own, "entropy")
+    latest, entropy = group_log.eval[-1], _series(group_log, "entropy")
     error = float(np.mean(latest["total_reward_std"] / np.sqrt(latest["episodes"])))
     # A choice has no entropy below 0, and that of a continuous entry falls by 3 as its spread shrinks twentyfold.
-    continuous = own.group.actions.continuous
+    continuous = group_log.group.actions.continuous
     collapsed = bool(entropy) and (entropy[-1] < entropy[0] - 3 * continuous if continuous else entropy[-1] < 0.02)
-    return Record(returns[0], recent, float(latest["total_reward"].mean()), error, collapsed)
+    return Performance(returns[0], recent, float(latest["total_reward"].mean()), error, collapsed)
 
 
-def _series(own: GroupLog, column: str) -> list[float]:
+def _series(group_log: GroupLog, column: str) -> list[float]:
     """A column's mean over the bodies, at the first and the last log point that have it."""
-    blocks = [block[column] for block in own.train if column in block and not np.isnan(block[column]).all()]
+    blocks = [block[column] for block in group_log.train if column in block and not np.isnan(block[column]).all()]
     return [float(np.nanmean(block)) for block in blocks[:1] + blocks[-1:]]

@@ -34,7 +34,9 @@ class Journal:
         self._info_keys = list(dict.fromkeys(key for group in aeb_space.groups for key in group.info_keys))
         self._unseen = set(self._info_keys)
         columns = {"train": TRAIN_COLUMNS, "eval": EVAL_COLUMNS, "episodes": EPISODE_COLUMNS}
-        self._tables = {name: Table(path / f"{name}.csv", [*own, *self._info_keys]) for name, own in columns.items()}
+        self._tables = {
+            name: Table(path / f"{name}.csv", [*header, *self._info_keys]) for name, header in columns.items()
+        }
         self._tables |= {name: Table(path / f"{name}.csv", header) for name, header in more_tables.items()}
         self._take_rows, self._is_closed = take_rows, False
         self.paths = [table.path for table in self._tables.values()]
@@ -69,16 +71,16 @@ class Journal:
         for name in ("train", "eval"):
             rows = pd.read_csv(self._tables[name].path, keep_default_na=False, na_values="")
             columns = {str(key): column.to_numpy() for key, column in rows.items()}
-            for own in self._logs:
-                own.load(name, columns)
+            for group_log in self._logs:
+                group_log.load(name, columns)
             if self._board and len(rows):
                 self._board.add(name, columns)
 
     def write_episodes(self) -> None:
-        for own in self._logs:
-            if rows := own.take_episodes():
+        for group_log in self._logs:
+            if rows := group_log.take_episodes():
                 self._tables["episodes"].append(rows)
-                self._unseen -= {key for key in own.group.info_keys if not np.isnan(rows[key]).all()}
+                self._unseen -= {key for key in group_log.group.info_keys if not np.isnan(rows[key]).all()}
 
     def write_more_tables(self, closing: bool = False) -> None:
         """Only the first call that is `closing` adds the rows of a run's end."""
@@ -87,40 +89,43 @@ class Journal:
         self._is_closed |= closing
 
     def write_scores(self, frame: int, occupants: Columns) -> None:
-        for own in self._logs:
-            scores = {name: column[own.group.slots] for name, column in occupants.items()}
-            self._write("eval", own.add_scores(scores | self._stamp(own, frame)))
+        for group_log in self._logs:
+            scores = {name: column[group_log.group.slots] for name, column in occupants.items()}
+            self._write("eval", group_log.add_scores(scores | self._stamp(group_log, frame)))
 
     def write_train(self, envs: Sequence[int]) -> None:
         """A log point for each body in these environments, unless it has one at this frame."""
         logs = [
-            own
-            for own in self._logs
-            if own.group.e in envs and own.group.clock.frame > self._last_point[own.group.e][0]
+            group_log
+            for group_log in self._logs
+            if group_log.group.e in envs and group_log.group.clock.frame > self._last_point[group_log.group.e][0]
         ]
         if not logs:
             return
         self.write_episodes()
         reports: dict[Any, dict[str, Any]] = {}
-        for a in dict.fromkeys(own.group.a for own in logs):
-            groups = [own.group for own in logs if own.group.a == a]
+        for a in dict.fromkeys(group_log.group.a for group_log in logs):
+            groups = [group_log.group for group_log in logs if group_log.group.a == a]
             reports |= dict(zip(groups, map(self._renamed, self._algorithms[a].reports(groups)), strict=True))
         names = [*self._tables["train"].columns, *(name for report in reports.values() for name in report)]
         blank, seconds = dict.fromkeys(names, np.nan), self._watch.training
-        for own in logs:
-            frame, (last_frame, last_seconds) = own.group.clock.frame, self._last_point[own.group.e]
+        for group_log in logs:
+            frame, (last_frame, last_seconds) = group_log.group.clock.frame, self._last_point[group_log.group.e]
             fps = round((frame - last_frame) / max(seconds - last_seconds, 1e-9), 1)
-            self._write("train", own.add_train(blank | reports[own.group] | self._stamp(own, frame) | {"fps": fps}))
-        for own in logs:
-            self._last_point[own.group.e] = [own.group.clock.frame, seconds]
+            self._write(
+                "train",
+                group_log.add_train(blank | reports[group_log.group] | self._stamp(group_log, frame) | {"fps": fps}),
+            )
+        for group_log in logs:
+            self._last_point[group_log.group.e] = [group_log.group.clock.frame, seconds]
 
     def write_eval(self, e: int, frame: int, episodes: Columns) -> None:
         blank = dict.fromkeys(self._info_keys, np.nan)
-        for own in (own for own in self._logs if own.group.e == e):
-            self._write("eval", own.add_eval(episodes, blank | self._stamp(own, frame)))
+        for group_log in (candidate for candidate in self._logs if candidate.group.e == e):
+            self._write("eval", group_log.add_eval(episodes, blank | self._stamp(group_log, frame)))
 
     def warn_of_unseen_keys(self) -> None:
-        if self._unseen and any(own.epi.any() for own in self._logs):
+        if self._unseen and any(group_log.epi.any() for group_log in self._logs):
             log.warning("No training episode's info had these info_keys: %s.", ", ".join(sorted(self._unseen)))
 
     def _open_board(self) -> None:
@@ -143,6 +148,6 @@ class Journal:
         named = {printable(str(name)): value for name, value in report.items()}
         return {f"agent_{name}" if name in self._info_keys else name: value for name, value in named.items()}
 
-    def _stamp(self, own: GroupLog, frame: int) -> dict[str, Any]:
-        steps = self._algorithms[own.group.a].updates_of(own.group)
+    def _stamp(self, group_log: GroupLog, frame: int) -> dict[str, Any]:
+        steps = self._algorithms[group_log.group.a].updates_of(group_log.group)
         return {"frame": frame, "opt_step": steps, "wall_t": round(self._watch.wall, 3)}

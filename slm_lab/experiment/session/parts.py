@@ -17,7 +17,7 @@ from slm_lab.compute.threads import torch_settings
 from slm_lab.dataset.fill import check_fit, fill
 from slm_lab.env.base import ENV_KINDS, Env, EnvSettings, Purpose, Resumption
 from slm_lab.env.probe import settled
-from slm_lab.env.recorded.env import DatasetEnv, Standstill
+from slm_lab.env.recorded.env import DatasetEnv, IdleEnv
 from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
 from slm_lab.experiment.assembly.defaults import tune_envs
@@ -137,7 +137,11 @@ class SessionParts:
 
     def weights(self) -> Columns:
         """All that the agents have learned."""
-        return {f"{a}.{name}": array for a, own in enumerate(self.algorithms) for name, array in own.weights().items()}
+        return {
+            f"{a}.{name}": array
+            for a, algorithm in enumerate(self.algorithms)
+            for name, array in algorithm.weights().items()
+        }
 
     def evaluator(self, e: int, episodes: int, render_mode: str | None = None) -> Evaluator:
         env, purpose = self.envs[e], replace(self.evaluation_purpose(e), render_mode=render_mode)
@@ -177,11 +181,11 @@ class SessionParts:
                 env = ENV_KINDS.find(settings.kind)(settings, e, seating, purpose)
             self.envs.append(self.resources.enter_context(closing(env)))
             offline = [spec.agent[a].offline for a in seating.counts]
-            if not all(offline) and (any(offline) or isinstance(env, Standstill)):
+            if not all(offline) and (any(offline) or isinstance(env, IdleEnv)):
                 problem = "BehaviorCloning and IQL never play while they train, and other agents must"
                 raise SpecError(f"{problem}. Give those a live environment of their own.", "env", e)
-            if (all(offline) or idle) and not isinstance(env, Standstill):
-                self.envs[-1] = Standstill.of(env)
+            if (all(offline) or idle) and not isinstance(env, IdleEnv):
+                self.envs[-1] = IdleEnv.of(env)
         self.clocks = [env.clock for env in self.envs]
         self.aeb_space = AEBSpace([group for env in self.envs for group in env.groups])
 
@@ -200,7 +204,7 @@ class SessionParts:
             with under("memory", "dataset"):
                 recordings = [] if f"{a}.dataset" in self.starts else self._find_recordings(a)
             if recordings:
-                self.starts[f"{a}.dataset"] = {"steps": sum(own.steps for own in recordings)}
+                self.starts[f"{a}.dataset"] = {"steps": sum(recording.steps for recording in recordings)}
             recorded = self.starts.get(f"{a}.dataset", {}).get("steps", 0)
             context = Context(
                 timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded, format=self.meta.format

@@ -21,7 +21,7 @@ class BodyProgress(NamedTuple):
     figures: dict[str, float | None]
 
 
-class Progress(NamedTuple):
+class SessionProgress(NamedTuple):
     envs: list[tuple[str, int, int, str]]  # each one's name, how much of its budget is spent, the budget and its unit
     bodies: list[BodyProgress]  # the first few
     more_bodies: int
@@ -29,7 +29,7 @@ class Progress(NamedTuple):
     diagnoses: Sequence[str] = ()
 
 
-def progress_of(session: BaseSession) -> Progress:
+def progress_of(session: BaseSession) -> SessionProgress:
     envs = [
         (env.settings.name, session.loop.ticks, env.settings.max_generation, "generation")
         if env.settings.max_generation
@@ -37,11 +37,11 @@ def progress_of(session: BaseSession) -> Progress:
         for env in session.envs
     ]
     if figures := session.driver.population_figures():
-        return Progress(envs, [], 0, figures)
+        return SessionProgress(envs, [], 0, figures)
     bodies = [
         BodyProgress(body.aeb, body.seat, {title: body.latest(*source) for title, source in FIGURES.items()})
         for body in session.aeb_space.bodies[:MAX_BODIES]
     ]
-    return Progress(
+    return SessionProgress(
         envs, bodies, len(session.aeb_space.bodies) - len(bodies), {}, list(session.driver.diagnoses.texts.values())
     )

@@ -111,7 +111,7 @@ class Finder:
 def _assign(holder: Any, key: Key, value: Any) -> None:
     try:
         if isinstance(holder, dict) and key not in holder and str(key).startswith("["):
-            holder[{_name_of(own): own for own in holder}[key]] = value
+            holder[{_name_of(known): known for known in holder}[key]] = value
         elif isinstance(holder, list | deque | dict):
             holder[key] = value  # type: ignore[index]
         elif hasattr(holder, "__dict__") and not inspect.ismemberdescriptor(getattr(type(holder), str(key), None)):

@@ -85,8 +85,10 @@ class Walk:
                 continue
             # A script's own variables change for reasons that have nothing to do with the component.
             module = {} if kind.__module__ == "__main__" else getattr(sys.modules.get(kind.__module__), "__dict__", {})
-            named = {f"{kind.__module__}.{name}": own for name, own in module.items() if type(own) in (int, float)}
-            named |= {f"{kind.__name__}.{name}": own for name, own in vars(kind).items() if name[:2] != "__"}
+            named = {
+                f"{kind.__module__}.{name}": value for name, value in module.items() if type(value) in (int, float)
+            }
+            named |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if name[:2] != "__"}
             for name, value in named.items():
                 with suppress(OpaqueError):
                     found[name] = digest_of(value, self._digests).checksum

@@ -102,7 +102,7 @@ class NES(Evolution):
         super().load_weights(weights)
 
     def _crown(self, genome: np.ndarray) -> None:
-        self.champion = {"weights": genome[None].copy()} | {name: own.copy() for name, own in self.coding.items()}
+        self.champion = {"weights": genome[None].copy()} | {name: array.copy() for name, array in self.coding.items()}
 
     def _grow(self, compressor: Compressor, images: np.ndarray) -> None:
         """A new centroid is a new input, whose weights go after those of the old inputs."""
@@ -115,7 +115,9 @@ class NES(Evolution):
     def _check_tasks(self) -> None:
         first, *others = (groups[0] for groups in self.context.tasks().values())
         if others:
-            spaces = [f"{own.env_name} has {own.states.space} and {own.actions.space}" for own in (first, others[0])]
+            spaces = [
+                f"{task.env_name} has {task.states.space} and {task.actions.space}" for task in (first, others[0])
+            ]
             advice = "They must agree in spaces, masks and frame_op_len. Give each an agent of its own."
             raise SpecError(f"NES plays all its environments with one net, but {', and '.join(spaces)}. {advice}")
 

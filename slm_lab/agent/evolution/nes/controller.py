@@ -34,6 +34,7 @@ def layer_sizes(settings: NESSettings, inputs: int, actions: ActionCodec) -> lis
 class NetController(Controller):
     """Genomes are "weights" [individual, parameter], and with a compressor one "dictionary" and its "backgrounds"."""
 
+    settings: NESSettings
     saved = ("neurons", "sample", "seen", "draws")
 
     def __init__(
@@ -78,7 +79,7 @@ def _features(codec: StateCodec, states: np.ndarray) -> np.ndarray:
     if codec.floats == codec.frame_width:
         return states.reshape(len(states), -1)
     frames, start = states.reshape(len(states) * codec.frames, -1), 3 * codec.floats
-    scaled = [frames[:, start + own.start : start + own.stop] / own.divisor for own in codec.parts if own.highest]
+    scaled = [frames[:, start + part.start : start + part.stop] / part.divisor for part in codec.parts if part.highest]
     return np.concatenate([codec.float_entries(frames), *scaled], axis=1).reshape(len(states), -1)
 
 
@@ -120,17 +121,17 @@ def _forward(
     for index, row in enumerate(rows):
         genome, start, first = weights[who[row]], 0, 0
         for layer, width in enumerate(widths):
-            sums, own = room[:width], neurons[row, first : first + width]
+            sums, activations = room[:width], neurons[row, first : first + width]
             sums[:] = 0
             if layer:
                 start = _add_weighted(sums, neurons[row, first - widths[layer - 1] : first], genome, start)
             else:
                 start = _add_weighted(sums, inputs[index], genome, start)
             if recurrent:
-                start = _add_weighted(sums, own, genome, start)
+                start = _add_weighted(sums, activations, genome, start)
             for neuron in range(width):
                 sums[neuron] += genome[start + neuron]
-                own[neuron] = 1 / (1 + math.exp(-sums[neuron])) if logistic else math.tanh(sums[neuron])
+                activations[neuron] = 1 / (1 + math.exp(-sums[neuron])) if logistic else math.tanh(sums[neuron])
             start, first = start + width, first + width
         for neuron in range(widths[-1]):
             outputs[index, neuron] = room[neuron]
@@ -148,12 +149,14 @@ def _choose(
 ) -> None:
     """The legal choice with the largest output in each branch. Bounded entries go through tanh."""
     for index, row in enumerate(rows):
-        own, first = outputs[index], 0
+        activations, first = outputs[index], 0
         for branch, count in enumerate(branches):
             best = first
             for choice in range(first + 1, first + count):
-                if mask[row, choice] and (own[choice] > own[best] or not mask[row, best]):
+                if mask[row, choice] and (activations[choice] > activations[best] or not mask[row, best]):
                     best = choice
             action[row, branch], first = best - first, first + count
         for entry, squashed in enumerate(bounded):
-            action[row, len(branches) + entry] = math.tanh(own[first + entry]) if squashed else own[first + entry]
+            action[row, len(branches) + entry] = (
+                math.tanh(activations[first + entry]) if squashed else activations[first + entry]
+            )

@@ -79,8 +79,8 @@ class TPG(Evolution):
         self.graph = breeder.breed(place[rivals[kept[rivals]]], self.generation)
 
         self.scores, self.spread, self.scorings = (
-            np.concatenate([own[kept], np.zeros((self.graph.teams - kept.sum(), *own.shape[1:]), own.dtype)])
-            for own in (self.scores, self.spread, self.scorings)
+            np.concatenate([array[kept], np.zeros((self.graph.teams - kept.sum(), *array.shape[1:]), array.dtype)])
+            for array in (self.scores, self.spread, self.scorings)
         )
         self.rivals = np.union1d(self.graph.is_root().nonzero()[0], place[elites])
         due = self.scorings < settings.scorings
@@ -101,11 +101,11 @@ class TPG(Evolution):
     def load_weights(self, weights: Columns) -> None:
         if "rules" not in weights:
             raise SpecError("the saved weights do not fit: they are not those of TPG")
-        theirs, own = json.loads(weights["rules"].tobytes()), self._rules()
+        theirs, rules = json.loads(weights["rules"].tobytes()), self._rules()
         for key in RULES:
-            if theirs[key] != own[key]:
+            if theirs[key] != rules[key]:
                 raise SpecError(f"the saved champion evolved with algorithm.{key} = {show(theirs[key])}. Set that.")
-        for group, task in zip(self.context.groups, own["tasks"], strict=True):
+        for group, task in zip(self.context.groups, rules["tasks"], strict=True):
             if task not in theirs["tasks"]:
                 evolved = f"it evolved for {show(theirs['tasks'])}"
                 raise SpecError(f"the saved champion does not fit {group.env_name}, with {task}: {evolved}")
@@ -113,14 +113,16 @@ class TPG(Evolution):
 
     def _require_room(self) -> None:
         """By the first generation's mean sizes. An instruction is 16 bytes, and selection makes two copies of it."""
-        own = self.settings
-        learners = own.population * (2 + own.initial_team_size) // 2
-        lines = (own.initial_program_size + own.initial_action_program_size * bool(self.machine.outputs)) // 2 + 1
-        pairs = own.population**2 * (len(self.context.envs) + 1) if own.selection.startswith("pareto") else 0
-        what = f"{own.population:,} teams, with about {learners * lines:,} instructions,"
+        settings = self.settings
+        learners = settings.population * (2 + settings.initial_team_size) // 2
+        lines = (
+            settings.initial_program_size + settings.initial_action_program_size * bool(self.machine.outputs)
+        ) // 2 + 1
+        pairs = settings.population**2 * (len(self.context.envs) + 1) if settings.selection.startswith("pareto") else 0
+        what = f"{settings.population:,} teams, with about {learners * lines:,} instructions,"
         require_memory(3 * 16 * learners * lines + pairs, what, "algorithm", "population")
-        cells = own.registers * (own.initial_team_size + own.memory_rows * bool(own.memory_writes))
-        key = "memory_rows" if own.memory_writes and own.memory_rows > own.registers else "registers"
+        cells = settings.registers * (settings.initial_team_size + settings.memory_rows * bool(settings.memory_writes))
+        key = "memory_rows" if settings.memory_writes and settings.memory_rows > settings.registers else "registers"
         require_memory(8 * cells * _ROWS, f"the registers and memories of {_ROWS} individuals", "algorithm", key)
 
     def _record(self, scores: np.ndarray) -> None:
@@ -154,7 +156,7 @@ class TPG(Evolution):
 
     def _measure(self, champion: int) -> None:
         graph = self.graph
-        own = {"fitness": float(self.scores[champion].mean())}
-        own |= describe(graph.below(np.array([champion]))[0], self.machine)
+        figures = {"fitness": float(self.scores[champion].mean())}
+        figures |= describe(graph.below(np.array([champion]))[0], self.machine)
         self.measures = {"teams": graph.teams, "roots": int(graph.is_root().sum()), "learners": graph.learners}
-        self.measures |= {f"champion_{name}": value for name, value in own.items()}
+        self.measures |= {f"champion_{name}": value for name, value in figures.items()}

@@ -25,6 +25,7 @@ def write_chances(distribution: str | None, rows: int) -> np.ndarray:
 class GraphController(Controller):
     """Each row has its own memory, and its own registers for every learner that its individual can reach."""
 
+    settings: TPGSettings
     saved = ("registers", "ran", "counters", "memory")
 
     def __init__(

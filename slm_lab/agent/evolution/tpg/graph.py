@@ -12,8 +12,8 @@ from slm_lab.space.rows import Columns
 ATOMIC = -1  # the target of a learner that points at no team
 
 
-class Learner(NamedTuple):
-    """One that points at a team keeps its `action` and `action_program` unused."""
+class Bidder(NamedTuple):
+    """The papers call it a learner. One that points at a team keeps its `action` and `action_program` unused."""
 
     program: np.ndarray
     action_program: np.ndarray  # empty where no task has real-valued actions
@@ -57,10 +57,10 @@ class Graph:
     def team(self, team: int) -> list[int]:
         return self.members[self.team_starts[team] : self.team_starts[team + 1]].tolist()
 
-    def learner(self, learner: int) -> Learner:
+    def learner(self, learner: int) -> Bidder:
         start, middle, stop = self.program_starts[2 * learner : 2 * learner + 3].tolist()
         programs = self.code[start:middle], self.code[middle:stop]
-        return Learner(*programs, self.actions.item(learner), self.targets.item(learner))
+        return Bidder(*programs, self.actions.item(learner), self.targets.item(learner))
 
     def is_root(self) -> np.ndarray:
         return np.bincount(self.targets[self.targets != ATOMIC], minlength=self.teams) == 0
@@ -93,7 +93,7 @@ class Graph:
         """With only the instructions that are `kept`."""
         return replace(self, program_starts=_starts(kept)[self.program_starts], code=self.code.compress(kept, 0))
 
-    def extended(self, teams: Sequence[Sequence[int]], learners: Sequence[Learner]) -> "Graph":
+    def extended(self, teams: Sequence[Sequence[int]], learners: Sequence[Bidder]) -> "Graph":
         """With new teams and learners after its own."""
         programs = [program for learner in learners for program in learner[:2]]
         return Graph(

@@ -73,11 +73,11 @@ def decide(
             team = targets[winner]
         winners[index] = winner
         if outputs.shape[1]:
-            own = registers[first_slots[row] + slots[individual, winner]][bid_registers:]
+            written = registers[first_slots[row] + slots[individual, winner]][bid_registers:]
             lines = program_starts[2 * winner + 1], program_starts[2 * winner + 2]
-            _run(code, lines, own, floats, pixels, row, individual, counters, memory)
+            _run(code, lines, written, floats, pixels, row, individual, counters, memory)
             for register in range(outputs.shape[1]):
-                outputs[index, register] = own[register]
+                outputs[index, register] = written[register]
 
 
 @numba.njit(cache=True, error_model="numpy")

@@ -15,8 +15,11 @@ def describe(graph: Graph, machine: Machine) -> dict[str, float]:
     counts = counts.reshape(len(runs), -1)[runs]  # [program, operation]
     columns: dict[str, float] = {"teams": graph.teams, "learners": graph.learners, **path_depths(graph)}
     columns["live_instructions"] = int((machine.live(graph) & runs[program]).sum())
-    for name, own in {"instructions": counts.sum(1), **{NAMES[at]: counts[:, at] for at in machine.operations}}.items():
-        statistics = {"total": own.sum(), "min": own.min(), "max": own.max(), "mean": own.mean()}
+    for name, column in {
+        "instructions": counts.sum(1),
+        **{NAMES[at]: counts[:, at] for at in machine.operations},
+    }.items():
+        statistics = {"total": column.sum(), "min": column.min(), "max": column.max(), "mean": column.mean()}
         columns |= {f"{name}_{statistic}": value.item() for statistic, value in statistics.items()}
     return columns
 

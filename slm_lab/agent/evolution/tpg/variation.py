@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from slm_lab.agent.evolution.tpg.graph import ATOMIC, Graph, Learner
+from slm_lab.agent.evolution.tpg.graph import ATOMIC, Bidder, Graph
 from slm_lab.agent.evolution.tpg.instructions import OPERATION, SOURCES
 from slm_lab.agent.evolution.tpg.machine import Machine
 from slm_lab.agent.evolution.tpg.settings import TPGSettings
@@ -15,7 +15,7 @@ class Breeder:
 
     def __init__(self, settings: TPGSettings, machine: Machine, graph: Graph, rng: np.random.Generator) -> None:
         self.settings, self.machine, self.graph, self.rng = settings, machine, graph, rng
-        self.born: list[Learner] = []  # numbered after the graph's
+        self.born: list[Bidder] = []  # numbered after the graph's
         self.targets: list[int] = graph.targets.tolist()  # of both
 
     def found(self) -> Graph:
@@ -67,7 +67,7 @@ class Breeder:
                 learner = self.graph.learner(member) if member < survivors else self.born[member - survivors]
                 team[place] = self._add(self.mutate_learner(learner, place == self._sole_atomic(team)))
 
-    def mutate_learner(self, learner: Learner, stay_atomic: bool) -> Learner:
+    def mutate_learner(self, learner: Bidder, stay_atomic: bool) -> Bidder:
         p_program, p_action = self.settings.p_mutate_program, self.settings.p_mutate_action
         if self._chance(p_program / (p_program + p_action - p_program * p_action)):
             learner = learner._replace(program=self.mutate_program(learner.program, self.machine.registers[0]))
@@ -75,7 +75,7 @@ class Breeder:
                 return learner
         return self.mutate_action(learner, stay_atomic)
 
-    def mutate_action(self, learner: Learner, stay_atomic: bool) -> Learner:
+    def mutate_action(self, learner: Bidder, stay_atomic: bool) -> Bidder:
         settings, machine, atomic = self.settings, self.machine, learner.target == ATOMIC
         if not (atomic and machine.outputs and self._chance(settings.p_action_program)):
             can_point = not stay_atomic and self.graph.teams > (0 if atomic else 1)
@@ -107,12 +107,12 @@ class Breeder:
                 program = np.concatenate([program[:at], new, program[at:]])
         return program
 
-    def _random_learner(self, action: int) -> Learner:
+    def _random_learner(self, action: int) -> Bidder:
         settings, machine = self.settings, self.machine
         size = self._between(1, settings.initial_program_size)
         action_size = self._between(1, settings.initial_action_program_size) if machine.outputs else 0
         program = self._random_program(size, machine.registers[0])
-        return Learner(program, self._random_program(action_size, machine.registers[1]), action)
+        return Bidder(program, self._random_program(action_size, machine.registers[1]), action)
 
     def _random_program(self, size: int, registers: int) -> np.ndarray:
         operations = self.machine.operations
@@ -123,7 +123,7 @@ class Breeder:
     def _random_instruction(self, registers: int) -> list[int]:
         return self._random_program(1, registers)[0].tolist()
 
-    def _add(self, learner: Learner) -> int:
+    def _add(self, learner: Bidder) -> int:
         self.born.append(learner)
         self.targets.append(learner.target)
         return len(self.targets) - 1

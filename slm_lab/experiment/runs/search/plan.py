@@ -46,7 +46,7 @@ class Plan:
         self.blocks = apply_overrides(spec.written, [("meta.seed", with_seed(spec).meta.seed), *_latest_runs(spec)])
         with from_source(spec.source):
             self.parameters = read_parameters(self.blocks)
-            pure_grid = all(own.sampler == "grid_search" for own in self.parameters)
+            pure_grid = all(parameter.sampler == "grid_search" for parameter in self.parameters)
             self.trials = grid_size(self.parameters) * (1 if pure_grid else spec.meta.max_trial)
             if self.trials > MAX_TRIALS:
                 raise SpecError(f"gives {self.trials:,} trials, over the limit of {MAX_TRIALS:,}", "search")
@@ -74,8 +74,8 @@ class Plan:
         return encode(self.blocks)
 
     def spec(self, values: Mapping[Parameter, Any]) -> Spec:
-        overrides = [(own.name, value) for own, value in values.items() if not own.is_variable]
-        variables = {own.name: value for own, value in values.items() if own.is_variable}
+        overrides = [(parameter.name, value) for parameter, value in values.items() if not parameter.is_variable]
+        variables = {parameter.name: value for parameter, value in values.items() if parameter.is_variable}
         blocks = {key: block for key, block in self.blocks.items() if key != "search"}
         spec = make_spec(blocks, self.name, self._source, overrides, variables)
         # An environment that is the example's own need not be tried again.
@@ -111,10 +111,10 @@ class Plan:
     def _builds(self) -> float:
         """Roughly how many different sets of compiled steps the trials need."""
         counts = []
-        for own in self.parameters:
-            path = own.name.split(".")
+        for parameter in self.parameters:
+            path = parameter.name.split(".")
             shares = path[-1] in _SHARING or "kwargs" in path or ("algorithm" in path and path[-1] not in _SHAPING)
-            counts.append(1 if shares else own.count())
+            counts.append(1 if shares else parameter.count())
         return min(math.prod(counts), self.trials)
 
 

@@ -57,7 +57,7 @@ class Parameter:
 
     def value(self, drawn: Any) -> Any:
         """What goes into the spec, for what Optuna drew."""
-        return next(own for own in self.arguments if label(own) == drawn) if self.listed else drawn
+        return next(argument for argument in self.arguments if label(argument) == drawn) if self.listed else drawn
 
     def examples(self) -> list[Any]:
         """Values to try the spec with: all that are listed, or the middle and the ends."""
@@ -95,7 +95,7 @@ def read_parameters(blocks: dict[str, Any]) -> list[Parameter]:
             lone = path[0] in ("agent", "env") and path[1:2] == ("0",) and not _is_several(blocks.get(path[0]))
             name = ".".join((path[0], *path[2:]) if lone else path)
             with under(f"{name}__{sampler}"):
-                if name in (own.name for own in parameters):
+                if name in (parameter.name for parameter in parameters):
                     raise SpecError("this key is searched twice")
                 if path[0] == "meta":
                     raise SpecError(
@@ -109,15 +109,15 @@ def read_parameters(blocks: dict[str, Any]) -> list[Parameter]:
 
 
 def grid_size(parameters: list[Parameter]) -> int:
-    return math.prod(len(own.arguments) for own in parameters if own.sampler == "grid_search")
+    return math.prod(len(parameter.arguments) for parameter in parameters if parameter.sampler == "grid_search")
 
 
 def grid_cell(parameters: list[Parameter], number: int) -> dict[str, Any]:
     """The labels of a trial's cell. Trials go through the cells in order, again and again."""
     cell = {}
-    for own in reversed([own for own in parameters if own.sampler == "grid_search"]):
-        number, index = divmod(number, len(own.arguments))
-        cell[own.name] = label(own.arguments[index])
+    for parameter in reversed([candidate for candidate in parameters if candidate.sampler == "grid_search"]):
+        number, index = divmod(number, len(parameter.arguments))
+        cell[parameter.name] = label(parameter.arguments[index])
     return cell
 
 
@@ -133,7 +133,7 @@ def _leaves(block: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
             if sampler not in _FORMS:
                 raise SpecError(f"unknown sampler {show(sampler)}. {suggest(sampler, _FORMS)}", *path, key)
             yield (*path, *name.split(".")), sampler, value
-        elif isinstance(value, dict) or (isinstance(value, list) and all(isinstance(own, dict) for own in value)):
+        elif isinstance(value, dict) or (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
             yield from _leaves(value, (*path, *str(key).split(".")))
         else:
             raise SpecError(f"names no sampler. Write it as {key}__choice, {key}__uniform or the like.", *path, key)
@@ -149,8 +149,14 @@ def _checked(parameter: Parameter) -> Parameter:
         if len(distinct) < len(given):
             log.warning("%s lists a value twice, which counts once: %s", parameter.name, show(given))
         return replace(parameter, arguments=distinct)
-    numbers = all(isinstance(own, int | float) and not isinstance(own, bool) and math.isfinite(own) for own in given)
-    if not numbers or len(given) != 2 + (sampler == "qrandint") or ("int" in sampler and any(own % 1 for own in given)):
+    numbers = all(
+        isinstance(item, int | float) and not isinstance(item, bool) and math.isfinite(item) for item in given
+    )
+    if (
+        not numbers
+        or len(given) != 2 + (sampler == "qrandint")
+        or ("int" in sampler and any(item % 1 for item in given))
+    ):
         raise wrong
     if sampler in ("normal", "qrandint") and given[-1] <= 0:
         raise wrong

@@ -36,7 +36,7 @@ class Study:
             load_if_exists=True,
         )
         self._parameters, self._seed = parameters, meta.seed
-        self._spaces = {own.name: own.distribution() for own in parameters}
+        self._spaces = {parameter.name: parameter.distribution() for parameter in parameters}
         self._open: dict[int, optuna.Trial] = {}
         self._faulted: set[int] = set()
         stored = self._study.get_trials(deepcopy=False)
@@ -46,7 +46,7 @@ class Study:
 
     def unfinished(self) -> list[int]:
         """Take up the trials that were running when the search stopped."""
-        for trial in [own for own in self.trials.values() if own.state == TrialState.RUNNING]:
+        for trial in [trial for trial in self.trials.values() if trial.state == TrialState.RUNNING]:
             self._use_sampler(trial.number)
             self._draw(optuna.Trial(self._study, id_of(trial)))
         return list(self._open)
@@ -57,14 +57,20 @@ class Study:
         fixed = grid_cell(self._parameters, number)
         if number - len(self._open) < _RANDOM_TRIALS:  # until that many have ended, the sampler draws evenly
             rng = stream(self._seed, "normal", number)
-            fixed |= {own.name: own.normal_draw(rng) for own in self._parameters if own.sampler == "normal"}
+            fixed |= {
+                parameter.name: parameter.normal_draw(rng)
+                for parameter in self._parameters
+                if parameter.sampler == "normal"
+            }
         if fixed and number >= self._enqueued:
             self._study.enqueue_trial(fixed)
         self._draw(self._study.ask())
         return number
 
     def values(self, number: int) -> dict[Parameter, Any]:
-        return {own: own.value(self.trials[number].params[own.name]) for own in self._parameters}
+        return {
+            parameter: parameter.value(self.trials[number].params[parameter.name]) for parameter in self._parameters
+        }
 
     def should_stop(self, number: int, frame: int, value: float) -> bool:
         trial = self._open[number]

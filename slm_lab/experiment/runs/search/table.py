@@ -38,8 +38,8 @@ class Standings:
         self._about = record.summary["search"] = {
             "objective": objective.key,
             "direction": objective.direction,
-            "parameters": [_column(own) for own in plan.parameters],
-            "log_scale": [_column(own) for own in plan.parameters if own.sampler == "loguniform"],
+            "parameters": [_column(parameter) for parameter in plan.parameters],
+            "log_scale": [_column(parameter) for parameter in plan.parameters if parameter.sampler == "loguniform"],
             "best_trial": None,
         }
 
@@ -49,7 +49,7 @@ class Standings:
     def name_winner(self) -> None:
         """The leader that did best on fresh seeds, or with no leaders the best trial."""
         if not self._complete():
-            errors = [own.user_attrs["error"] for own in self._study.trials.values() if "error" in own.user_attrs]
+            errors = [trial.user_attrs["error"] for trial in self._study.trials.values() if "error" in trial.user_attrs]
             cause = f" The first to fail: {errors[0]}" if errors else ""
             raise RunError(f"no trial of the search was completed.{cause}")
         best, leaders = self._ranked()[0], self.leaders()
@@ -59,7 +59,7 @@ class Standings:
         self._about |= {"best_trial": best.number, "best_value": best.value if value is None else value}
         self._about["best_confirmed"] = value is not None
         self._about["best_parameters"] = {
-            own.name: encode(value) for own, value in self._study.values(best.number).items()
+            parameter.name: encode(value) for parameter, value in self._study.values(best.number).items()
         }
         path = self._record.path
         write_atomically(path / "best_spec.json", (path / f"t{best.number}" / "spec.json").read_bytes())
@@ -80,7 +80,7 @@ class Standings:
             [
                 *(trial.number, _STATES[trial.state], trial.value, self._confirmed(trial.number)),
                 *(sessions[trial.number], frames[trial.number], trial.user_attrs.get("error")),
-                *(trial.params.get(own.name) for own in self._plan.parameters),
+                *(trial.params.get(parameter.name) for parameter in self._plan.parameters),
             ]
             for trial in self._ranked()
         ]

@@ -14,7 +14,7 @@ from slm_lab.experiment.session.drivers.ticks import Driver
 from slm_lab.experiment.session.parts import SessionParts
 from slm_lab.rollout.generations import Generations
 from slm_lab.rollout.saved_agent import pack_agent
-from slm_lab.rollout.scoring import Rules, Scorer, Task
+from slm_lab.rollout.scoring import Scorer, ScoringRules, ScoringTask
 from slm_lab.space.seating import Seating
 from slm_lab.space.seeds import derive_seed, seeded_globals
 from slm_lab.spec.errors import Key, SpecError
@@ -34,7 +34,7 @@ class GenerationDriver(Driver):
         self._algorithm = algorithm = cast(Evolution, session.algorithms[a])
         tasks = [_task(env, a, session.meta.eval_max_t) for env in session.envs]
         others = {b: pack_agent(session.algorithms[b]) for task in tasks for b in task.seating.counts if b != a}
-        self._rules = Rules(
+        self._rules = ScoringRules(
             a, algorithm.settings, algorithm.Controller, tasks, others, session.seed, session.meta.threads
         )
         self._stepping = {getattr(env, "stepping", "auto") for env in session.spec.env}
@@ -113,7 +113,7 @@ def _stays_here(env: EnvSettings) -> bool:
     return env.exclusive or not env.findings.portable or (env.findings.carries and not asked)
 
 
-def _task(env: Env, a: int, eval_max_t: int) -> Task:
+def _task(env: Env, a: int, eval_max_t: int) -> ScoringTask:
     settings, at_once = env.settings, env.at_once
     if settings.num_envs > 1 and at_once == 1:
         raise SpecError("this environment plays one individual at a time. Remove this key.", "env", env.e, "num_envs")
@@ -121,4 +121,4 @@ def _task(env: Env, a: int, eval_max_t: int) -> Task:
     seating = env.seating if ENV_KINDS.find(settings.kind).has_seats else Seating({a: at_once}, {a: None})
     if getattr(settings, "stepping", None) == "workers":  # which take whole chunks
         settings = settings.replace(stepping="auto")
-    return Task(settings, seating, at_once, settings.step_limit() or eval_max_t)
+    return ScoringTask(settings, seating, at_once, settings.step_limit() or eval_max_t)

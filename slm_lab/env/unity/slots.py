@@ -31,7 +31,7 @@ class _Episode:
     opening_reward: float  # what came with its first observation, before any action
 
 
-class Cast:
+class AgentSlots:
     """The agents of one behaviour, in all copies. `grow(count)` is to add at least that many bodies, by `add`."""
 
     def __init__(self, behaviour: Behaviour, settings: UnitySettings, copies: int, grow: Callable[[int], None]) -> None:

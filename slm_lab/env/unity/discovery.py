@@ -8,7 +8,7 @@ from slm_lab.env.unity.player import Player
 from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import SpecError
 
-SURVEY_STEPS = 1000
+DISCOVERY_STEPS = 1000
 
 
 class Finding(NamedTuple):
@@ -17,7 +17,7 @@ class Finding(NamedTuple):
     bodies: int
 
 
-def survey(player: Player, seating: Seating) -> list[Finding]:
+def discover(player: Player, seating: Seating) -> list[Finding]:
     """Reset the player, and step it until every agent of the spec has a behaviour. They are in order of name."""
     descriptions: dict[str, dict[str, Any]] = {}
     behaviours: dict[str, Behaviour] = {}
@@ -25,7 +25,7 @@ def survey(player: Player, seating: Seating) -> list[Finding]:
     uncounted = replace(seating, counts=dict.fromkeys(seating.counts))  # `assign` would count seats, not bodies
     problem = SpecError('no agent asked for a decision. Is their Behavior Type "Default"?')
     player.reset()
-    for _ in range(SURVEY_STEPS):
+    for _ in range(DISCOVERY_STEPS):
         actions = {}
         for name, agents in player.receive().items():
             if asking := [agent for agent in agents if not agent.done]:
@@ -44,7 +44,7 @@ def survey(player: Player, seating: Seating) -> list[Finding]:
             findings = [Finding(a, descriptions[name], bodies[name]) for a, name in zip(owners, names, strict=True)]
             _check_counts(findings, seating)
             return findings
-    raise SpecError(f"after {SURVEY_STEPS} steps of the scene, {problem}")
+    raise SpecError(f"after {DISCOVERY_STEPS} steps of the scene, {problem}")
 
 
 def _check_counts(findings: list[Finding], seating: Seating) -> None:
