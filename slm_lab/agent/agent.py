@@ -22,13 +22,13 @@ def build_algorithm(context: Context) -> Algorithm:
 
 
 def _build(context: Context) -> Algorithm:
-    agent, tasks = context.agent, len(context.tasks())
+    agent = context.agent
     kind = ALGORITHMS.find(agent.algorithm.name)
     if not issubclass(kind, Learner):
         if not agent.share_weights and kind.learns():
             raise SpecError(f"{agent.algorithm.name} decides for itself what its bodies share", "share_weights")
         return kind(agent.algorithm, context)
-    if tasks > 1 or not agent.share_weights:
+    if (tasks := len(context.tasks())) > 1 or not agent.share_weights:
         place(agent, tasks, None)
         return Hydra(kind, context) if agent.share_weights else Population(kind, context)
     agent.for_task(0, 1)  # refuses heads for tasks that it does not have

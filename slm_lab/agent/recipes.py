@@ -79,20 +79,23 @@ def _ppo(task: Task) -> Choices:
     return {
         "algorithm.time_horizon": _steps_for(rollout, task, least=8),
         "algorithm.minibatch_size": Choice(max(min(256, rollout // 4), 2 * task.rows), "several to a rollout"),
+        **({"algorithm.gamma": Choice(0.995, "episodes are long")} if (task.step_limit or 0) >= 1000 else {}),
         **_SCALED_TARGETS,
-        **(_fine_control(task) if _has_many_entries(task) else _noise(1.0)),
-        **_adam(task, 1e-3),
+        **(_fine_control(task) if _has_many_entries(task) else _coarse_control(task)),
     }
 
 
+def _coarse_control(task: Task) -> Choices:
+    return _noise(0.5 if task.continuous else 1.0) | _adam(task, 2e-3)
+
+
 def _fine_control(task: Task) -> Choices:
-    is_long = (task.step_limit or 0) >= 1000
     return {
-        **({"algorithm.gamma": Choice(0.995, "episodes are long")} if is_long else {}),
         "algorithm.lam": Choice(0.9, "the noise of many entries makes advantages noisy"),
         "algorithm.noise_color": Choice(0.25, "an action has many entries, so their noise lasts only briefly"),
         "net.log_std_init": Choice(-0.5, "an action has many entries, and their noise adds up"),
         "net.hid_layers_activation": Choice("silu", "it fits fine control more closely than tanh"),
+        **_adam(task, 1e-3),
     }
 
 

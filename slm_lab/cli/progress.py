@@ -84,10 +84,10 @@ class Display(logging.Handler):
                 self._live.start()
         elif time.monotonic() - self._printed_at >= _PLAIN_SECONDS:
             self._printed_at = time.monotonic()
-            for running, progress in self._running.items():
-                self._print_lines(own, progress)
+            for shown, progress in self._running.items():
+                self._print_lines(shown, progress)
                 for text in progress.diagnoses:
-                    self._console.print(f"{own}: {text}")
+                    self._console.print(f"{shown}: {text}")
 
     def _draw(self) -> RenderableType:
         running = list(self._running.items())

@@ -19,14 +19,17 @@ _MOST_DIFFERENT_ON_GPU = 3  # which rounds in another way, and so may break a ti
 
 def require_faithful_policy(algorithm: Algorithm, on_gpu: bool) -> None:
     """For an agent with a user's code, whose state may lie where saving does not look. It tries the first body."""
-    if not algorithm.learner_of(algorithm.context.groups[0])[1].users_state:
+    if not (users_state := algorithm.learner_of(algorithm.context.groups[0])[1].users_state):
         return
+    before = users_state.get_state()
     saved = copy.deepcopy(capture(pack_agent(algorithm)))
     packed, index = pick_bodies(saved, None, None)[0]
     try:
         expected = _actions(Policy(saved, packed, index, algorithm))
     except Exception:  # its code need not cope with observations that the environment never gives
         return
+    finally:
+        users_state.set_state(before)
     rebuilt = unpack_agent(saved, stand_in(saved["a"], packed, [packed["slots"][index]]))
     found = _actions(Policy(saved, packed, index, rebuilt))
     different = int((np.abs(found - expected) > _TOLERANCE).any(1).sum())

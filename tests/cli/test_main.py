@@ -45,7 +45,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path):
         "Bodies (0, 0, 0) to (0, 0, 2): PPO in CartPole-v1",
         "Discrete(2)",
         "0.03922 updates per frame",
-        '"lam": 0.8',
+        '"lam": 0.95',
     ):
         assert text in done.stdout
     assert not list(tmp_path.iterdir())

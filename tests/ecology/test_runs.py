@@ -6,11 +6,11 @@ import imageio.v2 as imageio
 import numpy as np
 import pandas as pd
 import pytest
-from slm_lab.agent.algorithm.on_policy import OnPolicy
 from slm_lab.agent.composite.stock import Stock
 from typer.testing import CliRunner
 
 import slm_lab
+from slm_lab.agent.algorithm.acktr import ACKTR
 from slm_lab.agent.composite.batching import Batcher
 from slm_lab.cli.main import app
 from slm_lab.compute.compiler import Compiler
@@ -82,7 +82,7 @@ def test_each_creature_learns_its_own_reward(name, algorithm, net):
 
 
 def test_a_life_learns_from_exactly_its_own_steps_with_its_death(monkeypatch, small_blocks):
-    learned, sample = {}, OnPolicy.sample
+    learned, sample = {}, slm_lab.Learner.sample
 
     def noting(learner):
         rollout = sample(learner)
@@ -92,7 +92,7 @@ def test_a_life_learns_from_exactly_its_own_steps_with_its_death(monkeypatch, sm
         return rollout
 
     keys, lived, dead = ("state", "action", "reward", "terminated"), {}, set()
-    monkeypatch.setattr(OnPolicy, "sample", noting)
+    monkeypatch.setattr(slm_lab.Learner, "sample", noting)
     session = session_of(ecology("PPO", agent=TINY, **BUSY))
     session.begin()
     world = session.driver.habitat.world
@@ -144,13 +144,13 @@ def test_a_newborn_gets_new_weights_or_one_of_a_pool_and_a_recycled_learner_is_a
 
 
 def test_the_learning_rate_follows_each_creatures_age(monkeypatch):
-    rates, learn = [], OnPolicy.refresh_and_learn
+    rates, learn = [], ACKTR.learn
 
     def noting(learner):
         rates.append((learner.progress.transitions, learner.optimizers[0].lr.item()))
         learn(learner)
 
-    monkeypatch.setattr(OnPolicy, "refresh_and_learn", noting)
+    monkeypatch.setattr(ACKTR, "learn", noting)
     net = {"hid_layers": [4], "lr_scheduler_spec": {"name": "LinearByAge", "age": 16, "min_lr": 0.05}}
     play(ecology("ACKTR", agent={"net": net}, **BUSY))
     ages, found = np.transpose(rates)

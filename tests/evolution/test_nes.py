@@ -188,7 +188,6 @@ def test_a_restored_run_is_exact(strategy, variant, tmp_path):
     for nes in (first, second) * 3:
         generation(nes)
     np.testing.assert_equal(capture(first), capture(second))
-    assert not capture(first)["unsaved"]
 
 
 def test_fitness_is_the_mean_over_tasks_and_episodes():

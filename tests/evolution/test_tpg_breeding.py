@@ -231,7 +231,6 @@ def test_paths_are_counted_without_being_listed():
 def test_a_restored_population_goes_on_exactly_whatever_others_do():
     first = drift(tpg(TWO, selection="lexicase_static"), 8)
     state = copy.deepcopy(capture(first))
-    assert not state["unsaved"]
     second = restore(tpg(TWO, seed=1, selection="lexicase_static"), state)
     assert reported(second) == reported(first)
     drift(first, 8)

@@ -106,7 +106,7 @@ def test_respawning_agents_reuse_bodies_in_every_player(stage):
         assert len(steps) == 4000
         assert all(step["state"] == step["reward"] == step["next_state"] for step in steps)
         assert len(session.aeb_space.bodies) == 4
-        (cast,) = session.envs[0]._casts.values()
+        (cast,) = session.envs[0]._slots.values()
         assert [len(roster.present) + len(roster.resting) for roster in cast._rosters] == [4, 4]
 
 

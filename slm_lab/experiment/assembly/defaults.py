@@ -191,5 +191,5 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
 
 def _tuned_paths(family: str) -> set[str]:
     """All that its recipe may choose, for one task or another."""
-    tasks = (Task(10**6, 1, entries, images, 1000, None) for entries, images in product((0, 10), (False, True)))
+    tasks = (Task(10**6, 1, entries, images, 1000, None) for entries, images in product((0, 1, 10), (False, True)))
     return {path for task in tasks for path in RECIPES[family].choose(task)}
