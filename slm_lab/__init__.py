@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from slm_lab.agent.algorithm.learner import Learner
     from slm_lab.agent.memory.base import Memory, MemorySettings
     from slm_lab.agent.net.base import Net, NetSettings
+    from slm_lab.agent.training.pace import OffPolicySettings
     from slm_lab.analysis.report import write_report
     from slm_lab.cli.progress import Display
     from slm_lab.dataset.extractor import Extractor
@@ -30,6 +31,7 @@ __all__ = [
     "MemorySettings",
     "Net",
     "NetSettings",
+    "OffPolicySettings",
     "RunError",
     "Session",
     "Spec",
@@ -50,6 +52,7 @@ _HOMES = {
     "agent.algorithm.learner": ("Learner",),
     "agent.memory.base": ("Memory", "MemorySettings"),
     "agent.net.base": ("Net", "NetSettings"),
+    "agent.training.pace": ("OffPolicySettings",),
     "analysis.report": ("write_report",),
     "cli.progress": ("Display",),
     "dataset.extractor": ("Extractor",),

@@ -12,7 +12,9 @@ from typer.testing import CliRunner
 
 import slm_lab
 from slm_lab.cli.main import app
-from tests.support import ROOT, run_cli
+from slm_lab.spec.settings import with_defaults
+from tests.resuming import finished, outcome, stop_at
+from tests.support import ROOT, run_cli, session_of
 
 DOCS = ROOT / "docs"
 
@@ -81,3 +83,21 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.parametrize(("name", "frames"), [("predicting", 600), ("c51", 1100)])
+def test_the_example_algorithms_compile_and_resume_exactly(name, frames, tmp_path, monkeypatch, no_report, caplog):
+    (tmp_path / "documented.py").write_text("\n".join(fenced("extending.md", "python")))
+    monkeypatch.syspath_prepend(tmp_path)
+    [blocks] = [
+        json.loads(text.replace("mine:", "documented:"))[name]
+        for text in fenced("extending.md", "json")
+        if f'"{name}"' in text
+    ]
+    blocks = with_defaults(
+        blocks, {"env": {"max_frame": frames}, "meta": {"seed": 0, "compile": True, "eval_episodes": 1}}
+    )
+    stop_at(frames - 90, session_of(blocks, tmp_path / "run").run, monkeypatch)
+    [entry] = slm_lab.Trial.resume(tmp_path / "run").run()["sessions"]
+    assert outcome(tmp_path / "run") == finished(blocks, tmp_path / "whole")
+    assert len(entry["compiled"]) == 2 and "eagerly" not in caplog.text

@@ -6,12 +6,12 @@ import imageio.v2 as imageio
 import numpy as np
 import pandas as pd
 import pytest
-from slm_lab.agent.composite.stock import Stock
 from typer.testing import CliRunner
 
 import slm_lab
 from slm_lab.agent.algorithm.acktr import ACKTR
 from slm_lab.agent.composite.batching import Batcher
+from slm_lab.agent.composite.initial_state import InitialState
 from slm_lab.cli.main import app
 from slm_lab.compute.compiler import Compiler
 from slm_lab.env.ecology.env import EcologyEnv
@@ -124,8 +124,10 @@ def starts_of(spec, frames):
         world, group = session.driver.habitat.world, session.aeb_space.groups[0]
         for slot in world.living[world.creatures["birth"][world.living] == world.frame - 1]:
             member = algorithm_of(session).learner_of(group, slot)[1]
-            assert not any(member.arrays[f"optimizers.0.{name}"].any() for name in ("count", "moment0", "moment1"))
-            starts[world.creatures["life"][slot]] = member.arrays["optimizers.0.weights.flat"].tobytes()
+            assert not any(
+                member.trainer.steps.arrays[f"optimizers.0.{name}"].any() for name in ("count", "moment0", "moment1")
+            )
+            starts[world.creatures["life"][slot]] = member.trainer.steps.arrays["optimizers.0.weights.flat"].tobytes()
     return starts, session
 
 
@@ -139,7 +141,7 @@ def test_a_newborn_gets_new_weights_or_one_of_a_pool_and_a_recycled_learner_is_a
     spec = ecology("PPO", agent=with_defaults(TINY, scaled) | {"init_pool": 3}, normalize_obs=True, **BUSY)
     pooled, recycling = starts_of(spec, 60)
     assert len(set(pooled.values())) == len(algorithm_of(recycling)._initial_states) == 3
-    monkeypatch.setattr(Stock, "renew", lambda *_: False)
+    monkeypatch.setattr(InitialState, "renew", lambda *_: False)
     np.testing.assert_equal(starts_of(spec, 60)[1].weights(), recycling.weights())
 
 

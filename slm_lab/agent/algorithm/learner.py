@@ -39,6 +39,7 @@ class Learner(Algorithm):
     """
 
     Settings: ClassVar[type[LearnerSettings]] = LearnerSettings
+    defaults: ClassVar[dict[str, Any]] = {"memory": {"name": "Replay"}, "net": {}}
     settings: LearnerSettings
     memory: Memory
     noise_size: int  # columns of uniform noise that `act` takes

@@ -22,5 +22,5 @@ class InitialState:
         for name, array in used.trainer.steps.arrays.items():
             array[...] = self._arrays[name]
         restore_attributes(used, copy.deepcopy(self._parts))
-        used.context, used.rng, used.trainer.born = context, context.rng("learn"), 0
+        used.context, used.rng = context, context.rng("learn")
         return True

@@ -36,7 +36,7 @@ class _ScheduledRate(NamedTuple):
 class Trainer:
     """On each tick it has the learner `act`, feeds its memory, and if the learner is `ready`, has it `learn`."""
 
-    saved = ("rewards", "pace", "target_periods")
+    saved = ("rewards", "pace", "target_periods", "born")
 
     def __init__(self, learner: Trainable, steps: Steps, progress: Progress, epsilon: float) -> None:
         """`epsilon` is added to the variance of returns."""

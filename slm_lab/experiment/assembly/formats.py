@@ -50,3 +50,4 @@ def _gather_trainer(parts: dict[str, Any]) -> None:
     if {"rewards", "progress", "statistics"} <= parts.keys():
         training, *targets = ({"latest": count} for count in parts.pop("periods", [0]))
         parts["trainer"] = {"rewards": parts.pop("rewards"), "pace": {"periods": training}, "target_periods": targets}
+        parts["trainer"]["born"] = parts.pop("born", 0)

@@ -69,7 +69,7 @@ class MetaSettings(Settings):
     """The frame from which updates run compiled, and acting from twice that. Until then another process builds them.
     By default it is 0 where `compile` is true, and with `auto` late enough to hide the build."""
     trace: bool | None = None
-    """Whether a built-in step that is not compiled repeats a trace of its operations, and so skips its Python code. By
+    """Whether a step that is not compiled repeats a trace of its operations, and so skips its Python code. By
     default it does, unless `compile` is false."""
     defaults: Literal["tuned", "classic"] = "tuned"
     """What the keys that the spec leaves out get. `tuned` values [follow the task](defaults.md), and take the place of

@@ -51,7 +51,7 @@ class Caveats:
     def note_unsaved(self, name: str, state: Any) -> None:
         """`state` is what a checkpoint holds of the agent of this name."""
         if unsaved := sorted(_unsaved(state)):
-            changed = f"{name} had changed {', '.join(unsaved)} in its class or its module"
+            changed = f"{name} had changed {', '.join(unsaved)}, which the checkpoint does not hold"
             self.add("inexact_resume", f"{changed}. They start afresh, so the resume is not exact. {_DIFFERS}")
 
     def note_unrepeatable(self, env: Env) -> None:
