@@ -33,6 +33,7 @@ class AEBSpace:
         self._census = Census()
         self.groups = self._census.groups
         self.logs: list[GroupLog] = []
+        self.logs_in: dict[int, list[GroupLog]] = {}  # by `e`
         self._bodies: list[Body] = []
         self._are_sorted = True
         self._bodies_of: dict[Group, list[Body]] = {}
@@ -75,6 +76,7 @@ class AEBSpace:
         group.number_rows_from(earlier[-1].first_row + len(earlier[-1].rows) if earlier else 0)
         self._census.add(group)
         self.logs.append(GroupLog(group))
+        self.logs_in.setdefault(group.e, []).append(self.logs[-1])
         self._bodies_of[group] = [Body(self.logs[-1], index) for index in range(len(group.slots))]
         self._bodies += self._bodies_of[group]
         self._are_sorted = False

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -62,6 +63,9 @@ def import_object(reference: str) -> Any:
     return getattr(module, name)
 
 
+_import_built_in = cache(import_object)
+
+
 @dataclass(frozen=True)
 class Registry(Generic[Component]):
     """The components of one kind. Each is a class with a `Settings` model, imported when first named."""
@@ -78,7 +82,7 @@ class Registry(Generic[Component]):
             module, dot, last = name.rpartition(".")
             advice = f"For your own, write {module}:{last}." if dot else suggest(name, self.built_in)
             raise SpecError(f"unknown {self.kind} {show(name)}. {advice}")
-        component = import_object(self.built_in.get(name, name))
+        component = _import_built_in(self.built_in[name]) if name in self.built_in else import_object(name)
         if not (isinstance(component, type) and issubclass(component, self.base)):
             raise SpecError(f"{name} is not a subclass of slm_lab.{self.base.__name__}")
         return component

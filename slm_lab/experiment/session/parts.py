@@ -153,7 +153,7 @@ class SessionParts:
         env, meta = self.envs[e], self.meta
         if meta.eval_budget is None:
             return Allowance(meta.eval_max_t)
-        longest = max(log.longest_episode() for log in self.aeb_space.logs if log.group.e == e)
+        longest = max(log.longest_episode() for log in self.aeb_space.logs_in[e])
         if ENV_KINDS.find(env.settings.kind).has_seats:  # where they take turns, a game has all seats' steps
             longest *= sum(len(group.slots) for group in env.groups)
         share = meta.eval_budget * (meta.eval_frequency or env.clock.max_frame)
