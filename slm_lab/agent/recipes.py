@@ -17,6 +17,7 @@ class Task:
     rows: int  # copies of bodies that it acts for at once
     continuous: int  # entries of an action
     sees_images: bool
+    has_scaled_rewards: bool
     step_limit: int | None  # of an episode, where that is known
     width: int | None  # of the widest hidden layer, if the spec sets the layers
 
@@ -86,7 +87,13 @@ def _ppo(task: Task) -> Choices:
 
 
 def _coarse_control(task: Task) -> Choices:
-    return _noise(0.5 if task.continuous else 1.0) | _adam(task, 2e-3)
+    choices = _noise(0.5 if task.continuous else 1.0) | _adam(task, 2e-3)
+    if task.continuous or not task.has_scaled_rewards:
+        return choices
+    return choices | {
+        "algorithm.normalize_advantages": Choice(False, "until a reward is found, it would blow up the critic's noise"),
+        "algorithm.entropy_coef_spec": Choice(0.003, "it keeps choices open until a reward is found"),
+    }
 
 
 def _fine_control(task: Task) -> Choices:

@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium
 import numpy as np
@@ -32,7 +33,7 @@ PREFIX = "attributes."  # of the weights that hold them
 # What a new session builds anew, or what has no state.
 _NO_STATE = (
     *(Context, Settings, Compiler, Group, Body, Clock, StateCodec, ActionCodec, Part),
-    *(gymnasium.Space, logging.Logger, partial, np.ufunc, torch.dtype, torch.device),
+    *(gymnasium.Space, logging.Logger, np.ufunc, torch.dtype, torch.device),
 )
 _TRAINING_TOOLS = (Memory, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _ARRAY_TAGS = ('"$numpy"', '"$tensor"', '"$generator"')
@@ -44,6 +45,7 @@ class _AgentView(View):
     def __init__(self, root: nn.Module, with_training_tools: bool) -> None:
         self._root, self._left_out = root, (*_NO_STATE, *(() if with_training_tools else _TRAINING_TOOLS))
         self._buffers = {id(buffer) for buffer in root.buffers()}
+        self._layer_settings = WeakKeyDictionary({module: _settings_of(module) for module in root.modules()})
 
     def members(self, holder: Any) -> dict[Any, Any] | None:
         if isinstance(holder, Tensor):  # of a kind that numpy cannot hold
@@ -58,7 +60,7 @@ class _AgentView(View):
             members = found
         declared = _declared_names(type(holder))
         return {
-            name: value
+            name: (value.func, value.args, value.keywords) if isinstance(value, partial) else value
             for name, value in members.items()
             if name not in declared and not isinstance(value, self._left_out) and not self._is_covered(holder, value)
         }
@@ -70,7 +72,9 @@ class _AgentView(View):
         if not isinstance(value, list | tuple | dict):
             return False
         return any(
-            (item.requires_grad or id(item) in self._buffers) if isinstance(item, Tensor) else self.is_taken_apart(item)
+            ((item.requires_grad and item.is_leaf) or id(item) in self._buffers)
+            if isinstance(item, Tensor)
+            else self.is_taken_apart(item)
             for item in (value.values() if isinstance(value, dict) else value)
         )
 
@@ -85,14 +89,22 @@ class _AgentView(View):
         )
 
     def _attributes_of(self, module: nn.Module) -> dict[str, Any]:
+        if type(module).__module__.startswith("torch."):  # only what has been set since, such as a dropout's rate
+            built = self._layer_settings.setdefault(module, now := _settings_of(module))
+            return {name: value for name, value in now.items() if built.get(name) != value}
         if not is_users(type(module)):
             return {"memory": module.memory} if hasattr(module, "memory") else {}
         return {name: value for name, value in vars(module).items() if name not in MODULE_ATTRIBUTES}
 
     def _is_covered(self, holder: Any, value: Any) -> bool:
-        """An algorithm's arrays are among its weights. A tensor with a history is left over from a step."""
-        is_leftover = isinstance(value, Tensor) and not value.is_leaf
+        """An algorithm's arrays are among its weights. A tensor on the GPU is left over from a step."""
+        is_leftover = isinstance(value, Tensor) and not value.is_cpu
         return is_leftover or (holder is self._root and isinstance(value, np.ndarray))
+
+
+def _settings_of(layer: nn.Module) -> dict[str, object]:
+    attributes = {name: value for name, value in vars(layer).items() if name not in MODULE_ATTRIBUTES}
+    return {name: value for name, value in attributes.items() if isinstance(value, int | float | str)}
 
 
 def _declared_names(kind: type) -> set[str]:

@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 import platformdirs
@@ -34,8 +34,6 @@ class Compiler:
     With `traces`, a step that is not compiled runs from a trace. Compiled code rounds in another way, so a step changes
     over at a fixed frame, however soon its build is done: an update at `from_frame`, and an act at twice that.
     """
-
-    saved = ("python_values", "changing")  # so that a resumed run leaves eager just the steps that were
 
     def __init__(
         self,
@@ -80,6 +78,16 @@ class Compiler:
         """At the end of a run: raise RunError if a recorded step no longer does what its code would."""
         for functional in list(self._watched):
             functional.audit()
+
+    def get_state(self) -> dict[str, object]:
+        """So that a resumed run leaves eager just the steps that were, or that their next call would have made so."""
+        for functional in list(self._watched):
+            if functional.python_values and (name := functional.python_values.replaced()):
+                self.changing.setdefault(functional.name, name)
+        return {"python_values": self.python_values, "changing": self.changing}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.python_values, self.changing = state["python_values"], state["changing"]
 
     def explain(self, text: str) -> None:
         if not self._quiet and text not in self._explained:

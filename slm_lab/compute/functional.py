@@ -46,7 +46,7 @@ class Functional:
         batch: Batch,
         most_bytes: float = math.inf,
     ) -> None:
-        self._name, self._owner, self._function = name, owner, function
+        self.name, self._owner, self._function = name, owner, function
         self._state, self._batch = state_tensors(owner), batch
         given = [*self._state.values(), *batch.values()]
         values = self.python_values = PythonValues(owner) if has_users_code(owner) else None
@@ -84,7 +84,7 @@ class Functional:
         """Record the function again, in case it reads a Python value in a way that `python_values` cannot see."""
         if self.python_values and not self.python_values.changed() and self._record().digest != self.digest:
             raise RunError(
-                f"{self._name} depends on a Python value that has changed since it was traced. Keep that value "
+                f"{self.name} depends on a Python value that has changed since it was traced. Keep that value "
                 "in a tensor or a schedule, or set meta.compile and meta.trace to false."
             )
 

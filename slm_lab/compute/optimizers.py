@@ -14,8 +14,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, SerializeAsAny
 from torch import Tensor, nn
 
 from slm_lab.compute.recording import UntraceableError
-from slm_lab.compute.weights import FlatWeights, leaves_behind
-from slm_lab.spec.errors import RunError, SpecError, show, suggest
+from slm_lab.compute.weights import FlatWeights
+from slm_lab.spec.errors import SpecError, show, suggest
 from slm_lab.spec.settings import NonNegative, Real, Settings
 
 Decay = Annotated[Real, Field(ge=0, lt=1)]
@@ -164,7 +164,7 @@ class Optimizer(nn.Module):
             self.register_buffer(f"moment{index}", torch.zeros_like(self.weights.flat))
         self.torch_optimizer = settings.build(self.weights.current()) if isinstance(settings, TorchOptim) else None
         self._own_flat = [self.weights.flat]
-        self.unclaimed: dict[str, Callable[[], Tensor]] = {}  # finds each parameter that no optimiser trains, by name
+        self.loss_checks: list[Callable[[Tensor], None]] = []  # each is shown a loss before its gradient is taken
 
     def get_state(self) -> list[dict[str, Any]]:
         """What a torch optimiser keeps for each parameter. All else is in buffers."""
@@ -197,12 +197,8 @@ class Optimizer(nn.Module):
         return norm
 
     def _gradient(self, loss: Tensor, retain_graph: bool) -> Tensor:
-        reached = leaves_behind(loss) if self.unclaimed else ()
-        if untrained := [name for name, find in self.unclaimed.items() if id(find()) in reached]:
-            raise RunError(
-                f"the loss depends on {', '.join(untrained)}, which no optimiser trains. Pass their module to "
-                "self.make_optimizer, or if they are to stay as they are, call requires_grad_(False) on it."
-            )
+        for check in self.loss_checks:
+            check(loss)
         parts = torch.autograd.grad(loss, self.weights.current(), retain_graph=retain_graph, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
 

@@ -66,12 +66,18 @@ class PythonValues:
         self._contents: dict[int, tuple[Any, Any]] = {}  # each container, and a shallow copy of it
         self._scratch: list[_Value] = []  # attributes in which the step only keeps a tensor for itself
         self._tensors = [
-            (table, name, tensor, tensor.data_ptr())
+            (table, name, tensor, tensor.data_ptr(), tensor.requires_grad)
             for module in owner.modules()
-            if is_users(type(module))
+            if not type(module).__module__.startswith("slm_lab.compute.")  # an optimiser's own
             for table in (*tensor_tables(module), vars(module))
             for name, tensor in table.items()
             if isinstance(tensor, Tensor) and tensor.is_leaf
+        ]
+        self._children = [
+            (module, name, child)
+            for module in owner.modules()
+            if is_users(type(module))
+            for name, child in module.named_children()
         ]
 
     @contextmanager
@@ -116,8 +122,15 @@ class PythonValues:
         for value in self._values.values():
             if _fingerprint(value.get()) != value.fingerprint:
                 return self._named(value.name)
-        for table, name, tensor, address in self._tensors:
-            if table.get(name) is not tensor or tensor.data_ptr() != address:
+        return self.replaced()
+
+    def replaced(self) -> str | None:
+        """The same for a tensor or a module that another has taken the place of."""
+        for table, name, tensor, address, requires_grad in self._tensors:
+            if table.get(name) is not tensor or tensor.data_ptr() != address or tensor.requires_grad != requires_grad:
+                return self._named(name)
+        for module, name, child in self._children:
+            if getattr(module, name, None) is not child:
                 return self._named(name)
         return None
 
@@ -183,13 +196,12 @@ class PythonValues:
         if name in MODULE_ATTRIBUTES or name.startswith("__"):
             return False
         if isinstance(holder, nn.Module) and name not in vars(holder) and not hasattr(type(holder), name):
-            return (
-                is_users(type(holder)) and not isinstance(_get(holder, name), Tensor) and name in self._assigned_names
-            )
+            is_registered = isinstance(_get(holder, name), Tensor | nn.Module)
+            return is_users(type(holder)) and not is_registered and name in self._assigned_names
         if name not in getattr(holder, "__dict__", ()) and not hasattr(type(holder), name):
             return False
         value = _get(holder, name)
-        is_method = callable(value) and getattr(value, "__self__", None) is holder
+        is_method = callable(value) and (holder is np or name not in getattr(holder, "__dict__", ()))
         return not (is_method or (isinstance(holder, nn.Module) and isinstance(value, Tensor)))
 
     @cached_property
@@ -200,9 +212,7 @@ class PythonValues:
     def _watch(self, key: Hashable, name: str, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
         if key not in self._values:
             self._follow(name, value := get())
-            if not (
-                isinstance(value, ModuleType | type | Tensor) or (callable(value) and not hasattr(value, "forward"))
-            ):
+            if not isinstance(value, ModuleType | Tensor):
                 self._values[key] = _Value(name, get, put, value)
 
     def _follow(self, name: str, value: Any) -> None:
@@ -254,7 +264,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
     def __repr__(self) -> str:
-        return type(self.value).__name__
+        return str(getattr(self.value, "__name__", type(self.value).__name__))
 
 
 def _fingerprint(value: Any) -> object:

@@ -18,6 +18,10 @@ aten = torch.ops.aten
 MOST_BYTES = 2**25  # of all that a traced step computes. Beyond that, arithmetic outweighs what a trace saves.
 _QUICK_TANH_SIZE = 2048  # from which its four operations are quicker than the library's one
 _ARITHMETIC = {"add", "sub", "mul", "div", "add_", "sub_", "mul_", "div_"}
+_WRITING_INTO = {
+    *("mm", "addmm", "bmm", "mv", "sum", "mean", "std", "amax", "amin", "argmax", "linalg_vector_norm"),
+    *("cat", "stack", "gather", "scatter_add", "_log_softmax", "_log_softmax_backward_data", "softplus_backward"),
+}
 
 
 def quick_tanh(x: Tensor) -> Tensor:
@@ -77,8 +81,8 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable
         args = args[0], args[0].new_tensor(args[1]), *args[2:]  # which torch would do on every call
         func = func.overloadpacket.Tensor_mode if "rounding_mode" in kwargs else func.overloadpacket.Tensor
     if schema_of(func).is_mutable:
-        return partial(getattr(Tensor, name, func), *args, **kwargs)
-    if isinstance(result, Tensor) and (into := _out_variant(func)):
+        return partial(getattr(Tensor, name, func) if name.endswith("_") else func, *args, **kwargs)
+    if isinstance(result, Tensor) and _can_write_into(func, name, result) and (into := _out_variant(func)):
         function, key = into
         return partial(function, *args, **kwargs, **{key: result})
     kept = [(place, leaf) for place, leaf in enumerate(tree_leaves(result)) if leaf is not None]
@@ -89,6 +93,12 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable
             destination.copy_(new if isinstance(new, Tensor) else new[place])
 
     return run_and_copy
+
+
+def _can_write_into(func: Any, name: str, result: Tensor) -> bool:
+    """Some other operations use their `out` as scratch space, and then give a wrong result in it."""
+    is_loss_of_each = name.removesuffix("_backward") in ("mse_loss", "smooth_l1_loss") and result.dim() > 0
+    return torch.Tag.pointwise in func.tags or name in _WRITING_INTO or is_loss_of_each
 
 
 def _is_constant(func: Any, name: str, args: Any) -> bool:

@@ -33,8 +33,15 @@ class FlatWeights(nn.Module):
         self._slots = [slots[parameter] for parameter in parameters]
         self._shapes = [parameter.shape for parameter in parameters]
         self.register_buffer("flat", torch.cat([parameter.detach().flatten() for parameter in parameters]))
-        for parameter, view in zip(parameters, self.split(self.flat), strict=True):
+        self._views = self.split(self.flat)
+        for parameter, view in zip(parameters, self._views, strict=True):
             parameter.data = view
+
+    def reattach(self) -> None:
+        """Take in the value of any parameter whose `data` has been assigned to, and make it a view again."""
+        for parameter, view in zip(self.current(), self._views, strict=True):
+            if isinstance(parameter, nn.Parameter) and parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of a flat tensor, in the order and shapes of `current()`."""
@@ -55,7 +62,20 @@ class Target(nn.Module):
         self.net = copy.deepcopy(net).eval()
         self.weights = FlatWeights(self.net)
         self.net.requires_grad_(False)
-        self._followed = (weights, list(zip(self.net.buffers(), net.buffers(), strict=True)))
+        # Where each running statistic is kept in the two nets. A user's code may assign new tensors there.
+        self._followed = (
+            weights,
+            [
+                (table, online_table, name)
+                for module, online in zip(self.net.modules(), net.modules(), strict=True)
+                for table, online_table in (
+                    (tensor_tables(module)[1], tensor_tables(online)[1]),
+                    (vars(module), vars(online)),
+                )
+                for name, value in table.items()
+                if is_tensor(value) and not value.requires_grad
+            ],
+        )
 
     def forward(self, *inputs: object) -> Tensor:
         return self.net(*inputs)
@@ -65,10 +85,10 @@ class Target(nn.Module):
 
         `live` gives the tensor that steps use in place of each.
         """
-        online, buffers = self._followed
+        online, statistics = self._followed
         live(self.weights.flat).lerp_(live(online.flat), fraction)
-        for buffer, followed in buffers:
-            live(buffer).copy_(live(followed))
+        for table, online_table, name in statistics:
+            live(table[name]).copy_(live(online_table[name]).detach())
 
 
 def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -107,12 +127,13 @@ def substituted(module: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
                 stand_in[id(parameter)] = view.detach().requires_grad_(parameter.requires_grad)
     tables = [table for part in module.modules() for table in (*tensor_tables(part), vars(part))]
     places = [(table, name, tensor) for table in tables for name, tensor in table.items() if id(tensor) in stand_in]
+    addresses = {key: tensor.data_ptr() for key, tensor in stand_in.items()}
     for table, name, tensor in places:
         table[name] = stand_in[id(tensor)]
     try:
         yield
         for table, name, tensor in places:
-            if table[name] is not stand_in[id(tensor)]:
+            if table[name] is not stand_in[id(tensor)] or table[name].data_ptr() != addresses[id(tensor)]:
                 raise UntraceableError(f"it assigns to the tensor {name}, where it should change it in place")
     finally:
         for table, name, tensor in places:

@@ -40,7 +40,8 @@ def assert_close(session, other):
 
 STATEFUL = [
     *({"name": name} for name in ("Table", "Bonus", "Window", "Reassigned", "Appending", "Drawing", "Trained")),
-    *({"net": name} for name in ("Projected", "Warming", "Recurrent")),
+    *({"name": name} for name in ("Switching", "Averaging", "Recopying", "Clamping", "Annealing")),
+    *({"net": name} for name in ("Projected", "Warming", "Recurrent", "Centring")),
     *({"memory": name} for name in ("RoundRobin", "Listed")),
     {"name": "Bonus", "agent": {"share_weights": False}, "body": {"num": 2}},
 ]
@@ -79,6 +80,9 @@ def test_a_nets_plain_attributes_reach_the_saved_policy(net, tmp_path):
         ("MadeLater", "cannot be saved, because of its helper"),
         ("Forgetful", "does not act as the trained one does"),
         ("Untrained", "depends on head.weight, head.bias, which no optimiser trains"),
+        ("Unlisted", "depends on extras.0.bias, which no optimiser trains"),
+        ("Ungraded", "head.weight is in the loss, but minimize gives no gradient"),
+        ("Frozen", "has frozen a parameter that has an optimiser"),
         ("Hidden", "depends on a Python value that has changed"),
     ],
 )
@@ -111,6 +115,10 @@ def test_it_is_traced(parts, caplog):
         ("Alternating", "reads the Python value updates (users_code.py, line"),
         ("SetInLearn", "reads the Python value late (users_code.py, line"),
         ("Reassigned", "reads the Python value factor (users_code.py, line"),
+        ("Switching", "reads the Python value pick (users_code.py, line"),
+        ("Averaging", "reads the Python value weight"),
+        ("Recopying", "reads the Python value slow (users_code.py, line"),
+        ("Clamping", "assigns to the tensor weight"),
         ("Appending", "changes calls (users_code.py, line"),
         ("Smoothing", "neither a parameter, a buffer nor in the batch (users_code.py, line"),
         ("Drawing", "uses rng (users_code.py, line"),
@@ -122,6 +130,15 @@ def test_a_value_that_changes_is_followed_and_named(name, reason, caplog):
     followed = play(spec_of(name))
     assert reason in caplog.text and not is_traced(followed)
     assert_close(followed, play(spec_of(name, meta={"trace": False})))
+
+
+def test_a_parameter_whose_data_is_assigned_is_still_trained():
+    assert algorithm_of(play(spec_of("Clamping"))).q.head.weight.abs().max() > 0.011
+
+
+def test_a_target_net_follows_a_buffer_that_is_assigned():
+    dqn = algorithm_of(play(spec_of(net="Centring", frames=192)))
+    assert dqn.target.net.net.centre.any()
 
 
 def test_bodies_with_their_own_weights_follow_their_own_values(monkeypatch, caplog):

@@ -1,5 +1,6 @@
 """Algorithms, nets and memories with the habits that users have."""
 
+import copy
 import itertools
 import random
 from collections import defaultdict, deque
@@ -265,6 +266,97 @@ class ThroughNumpy(Scaled):
 class Branching(Scaled):
     def scale(self, after):
         return 1 if after["state"].mean() > 0 else 0
+
+
+class Switching(Scaled):
+    transient = ("pick",)
+
+    def learn(self):
+        self.pick = torch.amin if 100 < self.progress.frame <= 108 else torch.amax
+        super().learn()
+
+    def scale(self, after):
+        return self.pick(after["state"])
+
+
+class Averaging(Scaled):
+    """Moves a copy of its net by assigning to `data`, and shrinks its own weights in the same way."""
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.slow = copy.deepcopy(self.q).requires_grad_(False)
+
+    def learn(self):
+        for slow, online in zip(self.slow.parameters(), self.q.parameters(), strict=True):
+            slow.data, online.data = (slow.data + online.data) / 2, 0.9 * online.data
+        super().learn()
+
+    def scale(self, after):
+        return self.slow(after).mean()
+
+
+class Recopying(Averaging):
+    def learn(self):
+        self.slow = copy.deepcopy(self.q).requires_grad_(False)
+        DQN.learn(self)
+
+
+class Clamping(DQN):
+    def update(self, batch):
+        self.q.head.weight.data = self.q.head.weight.data.clamp(-0.01, 0.01)
+        return super().update(batch)
+
+
+class Annealing(Scaled):
+    """Sets a layer's rate, and works a tensor out from a parameter, now and then."""
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.leak, self.factor = nn.LeakyReLU(0.1), torch.ones(())
+
+    def learn(self):
+        if self.updates == 5:
+            self.leak.negative_slope, self.factor = 0.9, self.q.head.bias.sum().exp()
+        super().learn()
+
+    def scale(self, after):
+        return self.leak(after["state"]).mean() * self.factor.detach()
+
+
+class Centring(Projected):
+    def __init__(self, settings, states):
+        super().__init__(settings, states)
+        self.register_buffer("centre", torch.zeros(states.width))
+
+    def forward(self, batch):
+        if self.training:
+            self.centre = (self.centre + batch["state"].mean(0)) / 2
+        return super().forward({"state": batch["state"] - self.centre})
+
+
+class Unlisted(DQN):
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.extras = [nn.Linear(4, 1)]
+
+    def minimize(self, loss):
+        return super().minimize(loss + self.extras[0].bias.sum())
+
+
+class Ungraded(Untrained):
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.adam = torch.optim.Adam(self.head.parameters())
+
+    def learn(self):
+        super().learn()
+        self.adam.step()
+
+
+class Frozen(DQN):
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.q.net.requires_grad_(False)
 
 
 class Hidden(Scaled):

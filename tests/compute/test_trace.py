@@ -24,6 +24,9 @@ FUNCTIONS = {
     "rounded division": lambda x: torch.div(9 * x, 2, rounding_mode="floor").add_(x, alpha=3).sub(0.3, alpha=2),
     "a scalar beside a narrower type": lambda x: (x.sum().double() * 0.1 * x.bfloat16() * 0.3).float(),
     "a gradient": lambda x: torch.autograd.grad(x.requires_grad_()[:, 1:].sigmoid().std(), x)[0],
+    "a loss with scratch space": lambda x: torch.nn.functional.binary_cross_entropy(x.sigmoid(), x.tanh().abs()),
+    "a mean loss": lambda x: torch.nn.functional.smooth_l1_loss(x, x.sin()),
+    "a given output": lambda x: torch.div(x, x.exp(), out=torch.zeros(2, 3)),
     "its input changed": lambda x: x.mul_(3).clone(),
 }
 

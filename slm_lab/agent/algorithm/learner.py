@@ -152,10 +152,12 @@ class Learner(Algorithm):
 
     def optimize(self, columns: Columns, update: Update | None = None, steps: int = 1) -> Columns:
         """Run `update` (by default `self.update`) on these columns, log what it returns, and count its `steps`."""
+        self.trainer.steps.reattach()
         return self.trainer.log(self.trainer.steps.update(update or self.update, columns), steps)
 
     def optimize_each(self, batches: Iterable[Columns]) -> None:
         """`optimize` on batches of one shape, in turn. Making them must not read the nets, which may lag meanwhile."""
+        self.trainer.steps.reattach()
         for results in self.trainer.steps.update_each(self.update, iter(batches)):
             self.trainer.log(results, 1)
 
@@ -201,7 +203,7 @@ class Learner(Algorithm):
         super().note_built()
         self.eval()
         if self.users_state:
-            self.trainer.watch_unclaimed_parameters()
+            self.trainer.steps.watch_parameters()
 
     def add_group(self, group: Group) -> None:
         super().add_group(group)

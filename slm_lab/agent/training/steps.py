@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from slm_lab.agent.normalize import StateReader
+from slm_lab.agent.training.parameters import ParameterWatch
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.device import DeviceColumn, DeviceCopy
 from slm_lab.compute.step import Batch, Columns, Step, as_batch
@@ -29,6 +30,17 @@ class Steps:
         self.updates: dict[tuple[Update, int, int], Step] = {}
         self.device_copy: DeviceCopy | None = None
         self._mirrors = False
+        self._parameters: ParameterWatch | None = None
+
+    def watch_parameters(self) -> None:
+        """For a learner with a user's code, once it is built."""
+        self._parameters = ParameterWatch(self.owner)
+        self.reattach()
+
+    def reattach(self) -> None:
+        """A user's code may have given a parameter other memory than that which its optimiser changes."""
+        if self._parameters:
+            self._parameters.reattach()
 
     def move_to(self, device: torch.device, mirrors: bool) -> None:
         """If it `mirrors`, the learner's own tensors are kept current, for code that uses them between steps."""
@@ -97,10 +109,12 @@ class Steps:
             _set_training(modules, not training)
 
     def before_training(self) -> None:
+        self.reattach()
         if self._mirrors:
             self.fetch()
 
     def after_training(self) -> None:
+        self.reattach()
         if self._mirrors:
             self.send()
 
@@ -117,6 +131,7 @@ class Steps:
 
     def fetch(self) -> None:
         """Bring the learner's tensors up to date with the GPU's."""
+        self.reattach()
         if self.device_copy:
             self.device_copy.fetch()
 

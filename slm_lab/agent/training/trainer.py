@@ -1,12 +1,10 @@
 """The trainer: all that an algorithm with nets needs done, and that is not its mathematics."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import nn
 
 from slm_lab.agent.net.base import Net, NetSettings
 from slm_lab.agent.noise import ColoredNoise
@@ -18,7 +16,7 @@ from slm_lab.agent.training.pace import OffPolicySettings, Pace, Periods, Replay
 from slm_lab.agent.training.progress import Progress
 from slm_lab.agent.training.steps import Steps
 from slm_lab.compute.optimizers import Optimizer
-from slm_lab.compute.weights import Target, registered_tensors
+from slm_lab.compute.weights import Target
 from slm_lab.space.group import Group
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import RunError
@@ -71,21 +69,6 @@ class Trainer:
     def add_target(self, target: Target, net: NetSettings) -> None:
         self._targets.append((target, net))
         self.target_periods.append(Periods(net.update_frequency))
-
-    def watch_unclaimed_parameters(self) -> None:
-        """Have the optimisers refuse a loss that depends on a parameter which nothing trains."""
-        owner = self.steps.owner
-        tools = [value for module in owner.modules() for value in vars(module).values()]
-        groups = [group for tool in tools if isinstance(tool, torch.optim.Optimizer) for group in tool.param_groups]
-        claimed = {id(parameter) for group in groups for parameter in group["params"]}
-        unclaimed = {
-            name: partial(_current_tensor, owner, name)
-            for name, tensor in registered_tensors(owner).items()
-            if tensor.requires_grad and id(tensor) not in claimed
-        }
-        for module in owner.modules():
-            if isinstance(module, Optimizer):
-                module.unclaimed.update(unclaimed)
 
     # Acting
 
@@ -238,9 +221,3 @@ class Trainer:
     def _normalizing_nets(self) -> list[Net]:
         """Those that keep running statistics."""
         return [net for net in self.steps.owner.modules() if isinstance(net, Net) and list(net.buffers())]
-
-
-def _current_tensor(owner: nn.Module, name: str) -> torch.Tensor:
-    """While a step is recorded, it is a stand-in."""
-    path, _, last = name.rpartition(".")
-    return getattr(owner.get_submodule(path), last)

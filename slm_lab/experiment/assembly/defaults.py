@@ -148,6 +148,7 @@ def _task_of(spec: Spec, groups: Sequence[Group], rows: int) -> Task:
         continuous=max(group.actions.continuous for group in groups),
         sees_images=has_convolutions
         or (not chosen_net and agent.suits_convolutions([group.states for group in groups])),
+        has_scaled_rewards=all(spec.env[group.e].normalize_reward for group in groups),
         step_limit=max(spec.env[e].step_limit() or 0 for e in {group.e for group in groups}) or None,
         width=max(_numbers(widths), default=None),
     )
@@ -191,5 +192,7 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
 
 def _tuned_paths(family: str) -> set[str]:
     """All that its recipe may choose, for one task or another."""
-    tasks = (Task(10**6, 1, entries, images, 1000, None) for entries, images in product((0, 1, 10), (False, True)))
+    tasks = (
+        Task(10**6, 1, entries, images, True, 1000, None) for entries, images in product((0, 1, 10), (False, True))
+    )
     return {path for task in tasks for path in RECIPES[family].choose(task)}
