@@ -88,7 +88,11 @@ class _Digester(pickle.Pickler):
         if isinstance(value, GENERATORS):
             return str, (generator_state(value),)
         if isinstance(value, type) or inspect.isroutine(value) or inspect.ismodule(value):
-            return str, (getattr(value, "__qualname__", value.__name__),)
+            code = getattr(value, "__code__", None)  # which tells lambdas apart
+            return str, (
+                getattr(value, "__qualname__", value.__name__),
+                *([code.co_code, code.co_names] if code else []),
+            )
         package = type(value).__module__.partition(".")[0]
         if package == "pandas" and hasattr(value, "to_numpy") and hasattr(value, "shape"):
             columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
