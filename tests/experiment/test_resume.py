@@ -17,6 +17,7 @@ from slm_lab.env.gymnasium import copies
 from slm_lab.env.pettingzoo import games
 from slm_lab.rollout.saved_agent import weights_sha256
 from slm_lab.spec.settings import with_defaults
+from slm_lab.storage.archive import read_archive
 from tests.resuming import finished, outcome, stop_at
 from tests.support import EVOLVING, OFFLINE, ROOT, algorithm_of, blocks, game, record, session_of
 
@@ -242,4 +243,24 @@ def test_a_stored_run_of_format_1_opens_whole(tmp_path):
     assert (entry["frames"], len(algorithm_of(trial.session).memory)) == (300, 100)
     episodes = slm_lab.load_run(tmp_path / "copy", "episodes")[0, 0, 0]
     assert episodes.terminated.all()
+    assert episodes[: len(stored := slm_lab.load_run(run, "episodes")[0, 0, 0])].equals(stored)
+
+
+def test_a_stored_run_of_format_2_opens_whole(tmp_path):
+    """It has tuned PPO in CartPole, and a user's table in an environment of the user's."""
+    run = Path(__file__).with_name("format_2")
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["format"] == 2
+    assert slm_lab.load_run(run)[1, 1, 0].total_reward.tolist() == [1, 1]
+    policies = [slm_lab.load_policy(run, agent=a, trust=True) for a in range(2)]
+    assert policies[0].act(np.zeros(4)) in (0, 1) and [policies[1].act(5), policies[1].act(6)] == [0, 1]
+    saved = read_archive(run / "t0/s0/checkpoint/last.safetensors")["agents"]
+    assert weights_sha256([agent["weights"] for agent in saved]) == summary["sessions"][0]["weights_sha256"]
+    np.testing.assert_equal(policies[0].learner.weights(), saved[0]["weights"])
+    longer = {"env.0.max_frame": 600, "env.1.max_frame": 600}
+    trial = slm_lab.Trial.resume(shutil.copytree(run, tmp_path / "copy"), longer, trust=True)
+    entry = trial.run()["sessions"][0]
+    assert (entry["frames"], entry["caveats"], trial.session.algorithms[1].visits.total) == (1200, {}, 600)
+    assert trial.spec.env[0].normalize_obs == "vectors" and entry["updates"] > summary["sessions"][0]["updates"]
+    episodes = slm_lab.load_run(tmp_path / "copy", "episodes")[0, 0, 0]
     assert episodes[: len(stored := slm_lab.load_run(run, "episodes")[0, 0, 0])].equals(stored)
