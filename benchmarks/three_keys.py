@@ -146,7 +146,7 @@ def main() -> None:
         "--units", type=float, default=1, help="multiply observations and rewards by this, and shift them"
     )
     parser.add_argument("--out", type=Path, default=ROOT / "data" / "three_keys")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     parts[arguments.part](arguments)
 
 

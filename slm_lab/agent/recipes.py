@@ -87,7 +87,7 @@ def _ppo(task: Task) -> Choices:
 
 
 def _coarse_control(task: Task) -> Choices:
-    choices = _noise(0.5 if task.continuous else 1.0) | _adam(task, 2e-3)
+    choices = _noise(0.75 if task.continuous else 1.0) | _adam(task, 2e-3)
     if task.continuous or not task.has_scaled_rewards:
         return choices
     return choices | {
@@ -148,8 +148,9 @@ def _sarsa(task: Task) -> Choices:
 
 
 def _replay(task: Task, steps: int, start: int) -> Choices:
+    reach = "rewards reach back over several steps" if steps > 1 else "old actions would mislead longer targets"
     return {
-        "algorithm.num_step_returns": Choice(steps, "rewards reach back over several steps"),
+        "algorithm.num_step_returns": Choice(steps, reach),
         "algorithm.training_start_step": Choice(min(task.transitions // 10, start), "a tenth of the budget at most"),
         "memory.batch_size": Choice(128, "it costs little more than a smaller one"),
     }
@@ -180,7 +181,7 @@ def _off_policy_actor(task: Task) -> Choices:
         return {
             "net.hid_layers": Choice([128, 128], "many quick updates beat a few slow ones"),
             "algorithm.training_frequency": Choice(2, "wider nets learn more from each update"),
-            **_replay(task, steps=2, start=5000),
+            **_replay(task, steps=1, start=5000),
             **_adam(task, 1.5e-3),
         }
     return {
