@@ -148,9 +148,8 @@ def _sarsa(task: Task) -> Choices:
 
 
 def _replay(task: Task, steps: int, start: int) -> Choices:
-    reach = "rewards reach back over several steps" if steps > 1 else "old actions would mislead longer targets"
     return {
-        "algorithm.num_step_returns": Choice(steps, reach),
+        "algorithm.num_step_returns": Choice(steps, "rewards reach back over several steps"),
         "algorithm.training_start_step": Choice(min(task.transitions // 10, start), "a tenth of the budget at most"),
         "memory.batch_size": Choice(128, "it costs little more than a smaller one"),
     }
@@ -181,7 +180,7 @@ def _off_policy_actor(task: Task) -> Choices:
         return {
             "net.hid_layers": Choice([128, 128], "many quick updates beat a few slow ones"),
             "algorithm.training_frequency": Choice(2, "wider nets learn more from each update"),
-            **_replay(task, steps=1, start=5000),
+            **_replay(task, steps=2, start=5000),
             **_adam(task, 1.5e-3),
         }
     return {
