@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     choose: Callable[[Task], Choices]
 
 
+_SHORT_RUN = 100_000  # transitions
 _ANNEALED = {"net.lr_scheduler_spec": Choice({"name": "LinearToZero"}, "the last weights settle as the rate falls")}
 _LAYER_NORM = {"net.layer_norm": Choice(True, "it keeps values from running away")}
 _SCALED_TARGETS = {"algorithm.normalize_v_targets": Choice(True, "the critic learns returns of any size")}
@@ -87,6 +88,8 @@ def _ppo(task: Task) -> Choices:
 
 
 def _coarse_control(task: Task) -> Choices:
+    if not task.continuous and task.transitions < _SHORT_RUN:  # too short for an entropy bonus to pay, or to wear off
+        return _noise(1.0) | _adam(task, 1e-3)
     choices = _noise(0.75 if task.continuous else 1.0) | _adam(task, 2e-3)
     if task.continuous or not task.has_scaled_rewards:
         return choices

@@ -6,6 +6,7 @@ modules, and in whatever those lead to. That finds all that the code can read by
 
 import copy
 import dis
+import gc
 import logging
 import sys
 import zlib
@@ -83,12 +84,15 @@ class PythonValues:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Raises UntraceableError if the code does what no recording could repeat."""
-        tracer = sys.gettrace()
+        tracer, collects = sys.gettrace(), gc.isenabled()
+        gc.disable()  # a collection may run anybody's code, which is no part of the step
         sys.settrace(self._see_call)
         try:
             yield
         finally:
             sys.settrace(tracer)
+            if collects:
+                gc.enable()
 
     def refuse_changes(self) -> None:
         """Call it after the step has run. Only a tensor that nothing outside the step names may have been assigned."""
