@@ -1,6 +1,6 @@
 """Train the shipped specs that `three_keys.py` does not cover, and set their scores beside reference scores.
 
-python benchmarks/learning.py [SPEC ...] [--jobs 2] [--set PATH=JSON] [--plot docs/learning.png]
+python benchmarks/learning.py [SPEC ...] [--jobs 2] [--set PATH=JSON] [--plot FILE]
 
 Each run takes one core. Finished runs in --out are reused, so the suite can be run in parts.
 """
