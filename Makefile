@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-EXTRAS := atari,box2d,keras,minari,mujoco,onnx,pettingzoo,ray,tensorboard,unity,video,dev
+EXTRAS := atari,box2d,keras,minari,mlflow,mujoco,onnx,pettingzoo,ray,tensorboard,unity,video,wandb,dev
 LOWEST := .venv-lowest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# It asks for Python 3.12, but runs on 3.11 too.
+TORCHARC := pip install --quiet --no-deps --ignore-requires-python torcharc==2.1.2
 
 .PHONY: run test lint pytest setup bench lowest
 
@@ -34,6 +36,7 @@ lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	grep -oE '[A-Za-z0-9_-]+(\[[a-z0-9-]+\])?>=[0-9.]+' pyproject.toml | sed -E 's/(\[.*\])?>=/==/' > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/pins.txt --editable ".[$(EXTRAS)]"
+	$(LOWEST)/bin/python -m $(TORCHARC)
 	$(LOWEST)/bin/pytest --numprocesses 2 --dist worksteal
 
 $(BIN)/python:
@@ -45,4 +48,5 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.all: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[$(EXTRAS)]"
+	$(BIN)/python -m $(TORCHARC)
 	touch $@ $(VENV)/.base

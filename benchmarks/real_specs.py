@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import slm_lab
-from slm_lab.spec.files import read_spec_file
+from slm_lab.spec.files import SUFFIXES, read_spec_file
 
 SHORT = {"meta.max_session": 1, "meta.eval_frequency": None, "meta.eval_episodes": 1, "meta.eval_max_t": 20}
 
@@ -24,7 +24,7 @@ def attempt(file: Path, name: str, blocks: dict[str, Any], frames: int, changes:
     text = str(blocks)
     variables = {"max_frame": frames} if "${max_frame}" in text else {}
     if "${env}" in text and "spec_params" not in blocks:
-        variables["env"] = "ALE/Pong-v5" if "ConvNet" in text else "Hopper-v5"
+        variables["env"] = "ALE/Pong-v5" if "Conv" in text else "Hopper-v5"
     try:
         spec = slm_lab.load_spec(file, name, changes, variables)
         slm_lab.Session(spec).close()
@@ -46,12 +46,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--frames", type=int, default=2000)
+    parser.add_argument("--files", default="**/*", help="a pattern, such as **/*.yaml")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     logging.getLogger("slm_lab").setLevel(logging.ERROR)
     changes = {"meta.seed": 0, "meta.threads": arguments.threads, "meta.workers": arguments.threads}
     outcomes: Counter[str] = Counter()
-    for file in sorted(arguments.folder.glob("**/*.json")):
+    for file in sorted(file for file in arguments.folder.glob(arguments.files) if file.suffix in SUFFIXES):
         for name, blocks in read_spec_file(file).items():
             try:
                 outcome = attempt(file, name, blocks, arguments.frames, changes)

@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from slm_lab.agent.net.base import Net, NetSettings
     from slm_lab.agent.training.pace import OffPolicySettings
     from slm_lab.analysis.report import write_report
+    from slm_lab.api.run import TrainedRun, open_run
+    from slm_lab.api.training import train
     from slm_lab.cli.progress import Display
     from slm_lab.dataset.extractor import Extractor
     from slm_lab.experiment.assembly.spec import Spec, load_spec, make_spec
     from slm_lab.experiment.runs.search.experiment import Experiment
     from slm_lab.experiment.runs.trial import Session, Trial, get_session_data
+    from slm_lab.experiment.session.callback import Callback
     from slm_lab.rollout.policy import load_policy
     from slm_lab.space.volume import nanflatten, ndenumerate_nonan
     from slm_lab.spec.errors import RunError, SpecError
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "AlgorithmSettings",
+    "Callback",
     "Display",
     "Experiment",
     "Extractor",
@@ -36,6 +40,7 @@ __all__ = [
     "Session",
     "Spec",
     "SpecError",
+    "TrainedRun",
     "Trial",
     "get_session_data",
     "load_policy",
@@ -44,6 +49,8 @@ __all__ = [
     "make_spec",
     "nanflatten",
     "ndenumerate_nonan",
+    "open_run",
+    "train",
     "write_report",
 ]
 
@@ -54,6 +61,9 @@ _HOMES = {
     "agent.net.base": ("Net", "NetSettings"),
     "agent.training.pace": ("OffPolicySettings",),
     "analysis.report": ("write_report",),
+    "api.run": ("TrainedRun", "open_run"),
+    "api.training": ("train",),
+    "experiment.session.callback": ("Callback",),
     "cli.progress": ("Display",),
     "dataset.extractor": ("Extractor",),
     "experiment.runs.search.experiment": ("Experiment",),

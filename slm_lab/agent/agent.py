@@ -7,6 +7,7 @@ from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.composite.hydra import Hydra
 from slm_lab.agent.composite.population import Population
 from slm_lab.agent.context import Context
+from slm_lab.agent.memory.base import Memory
 from slm_lab.agent.placement import place
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
@@ -38,21 +39,30 @@ def _build(context: Context) -> Algorithm:
 
 
 class Agent:
-    """A `greedy` agent explores nothing and learns nothing: a frozen one, or any in an evaluation's own space."""
+    """A `greedy` agent explores nothing and learns nothing: a frozen one, or any in an evaluation's own space.
+
+    If it `samples` too, it draws from a policy that has probabilities, and does not take the likeliest action.
+    """
 
     saved = ("algorithm", "rng")
 
     def __init__(
-        self, algorithm: Algorithm, a: int, aeb_space: AEBSpace, rng: np.random.Generator, greedy: bool = False
+        self,
+        algorithm: Algorithm,
+        a: int,
+        aeb_space: AEBSpace,
+        rng: np.random.Generator,
+        greedy: bool = False,
+        samples: bool = False,
     ) -> None:
         self.algorithm, self.a, self.rng, self.greedy = algorithm, a, rng, greedy
         self.body_a, self.action_a = aeb_space.body_space.for_agent(a), aeb_space.action.for_agent(a)
         self.loss_a, self.explore_var_a = aeb_space.loss.for_agent(a), aeb_space.explore_var.for_agent(a)
         self.groups, self._clocks = self.body_a.groups, algorithm.context.clocks
-        if not greedy:
-            aeb_space.on_add.append(self._add_group)
-            for group in self.groups:
-                self._hand_out_memories(group)
+        self._samples = samples
+        aeb_space.on_add.append(self._add_group)
+        for group in self.groups:
+            self._seat(group)
 
     def space_act(self, state_a: DataSpace) -> DataSpace:
         """Choose an action for every row. Only those of due rows take effect."""
@@ -72,10 +82,15 @@ class Agent:
                     group.explore_var.fill(self.algorithm.explore_var or 0.0)
         return self.loss_a, self.explore_var_a
 
+    def memory_of(self, group: Group, index: int) -> Memory | None:
+        """That from which a body learns, if it does."""
+        return None if self.greedy else self.algorithm.learner_of(group, index)[1].memory
+
     def _add_group(self, group: Group) -> None:
         if group.a == self.a:
-            self.algorithm.add_group(group)
-            self._hand_out_memories(group)
+            if not self.greedy:
+                self.algorithm.add_group(group)
+            self._seat(group)
 
-    def _hand_out_memories(self, group: Group) -> None:
-        group.memory_of = lambda index: self.algorithm.learner_of(group, index)[1].memory
+    def _seat(self, group: Group) -> None:
+        group.agent, group.samples = self, self._samples

@@ -119,6 +119,12 @@ def action_distribution(
     return parts[0] if len(parts) == 1 else Joint(parts)
 
 
+def choice_probabilities(policy: Distribution) -> list[Tensor]:
+    """For each discrete choice in turn, the chance of each action, with shape [N, n]."""
+    parts = policy.parts if isinstance(policy, Joint) else [policy]
+    return [choice for part in parts if isinstance(part, Categorical) for choice in part.log_p.exp().unbind(1)]
+
+
 def decide(policy: Distribution, noise: Tensor | None) -> dict[str, Tensor]:
     """For `act`: the "action", and if it is one discrete choice, the "log_policy" that it was drawn from."""
     shown = {"log_policy": policy.log_p[:, 0]} if isinstance(policy, Categorical) and policy.columns == 1 else {}

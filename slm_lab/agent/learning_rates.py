@@ -9,11 +9,11 @@ import torch
 from pydantic import BeforeValidator, ConfigDict, SerializeAsAny
 
 from slm_lab.spec.errors import SpecError, show, suggest
-from slm_lab.spec.settings import Count, NonNegative, Settings
+from slm_lab.spec.settings import Count, Fraction, NonNegative, Settings
 
 
 class LRScheduler(Settings):
-    """`LinearToZero`, `LinearByAge`, or one of `torch.optim.lr_scheduler` with its arguments. Steps count frames."""
+    """One of those below, or of `torch.optim.lr_scheduler` with its arguments. Steps count frames."""
 
     model_config = ConfigDict(extra="allow")
     by_age: ClassVar[bool] = False  # whether frames count from the start of each learner's life
@@ -53,6 +53,15 @@ class LinearToZero(LRScheduler):
         return lambda frame: lr * max(1 - frame / last, 0.0)
 
 
+class LinearToMin(LinearToZero):
+    min_factor: Fraction = 0.1
+    """The share of the learning rate that is left at `frame`, and from there on."""
+
+    def rate(self, lr: float) -> Callable[[int], float]:
+        falling = super().rate(lr * (1 - self.min_factor))
+        return lambda frame: lr * self.min_factor + falling(frame)
+
+
 class LinearByAge(LRScheduler):
     model_config = ConfigDict(extra="forbid")
     by_age = True
@@ -73,7 +82,7 @@ _NOT_BY_FRAME = {"LRScheduler", "ReduceLROnPlateau", "LambdaLR", "Multiplicative
 def _parse_scheduler(block: Any) -> Any:
     if not isinstance(block, dict) or "name" not in block:
         return block
-    built_in = {kind.__name__: kind for kind in (LinearToZero, LinearByAge)}
+    built_in = {kind.__name__: kind for kind in (LinearToZero, LinearToMin, LinearByAge)}
     name, known = str(block["name"]), {*built_in, *torch.optim.lr_scheduler.__all__} - _NOT_BY_FRAME
     if name not in known:
         problem = "cannot follow a frame count" if name in _NOT_BY_FRAME else "is no scheduler"

@@ -187,6 +187,11 @@ class RewardScaler:
             moments.catch_up()
             self.divisor[self._env == int(e)] = moments.std if moments.varies else self._size_of_constant(moments)
 
+    def unit(self, e: int) -> float | None:
+        """How much of an environment's own reward a learned reward of 1 stands for. Signs have no such unit."""
+        scale, divisors = self._scales.get(e), self.divisor[self._env == e]
+        return None if isinstance(scale, str) or not len(divisors) else float(divisors[0]) / (scale or 1)
+
     def _size_of_constant(self, moments: RunningMoments) -> float:
         """Returns that are all the same have no deviation to divide by."""
         return 1.0 if self._epsilon else abs(float(moments.mean)) or 1.0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
+import pydash
 from pydantic import BeforeValidator, PrivateAttr, SerializeAsAny, model_validator
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
@@ -63,14 +64,10 @@ class AgentSettings(AgentBlocks):
 
     def given(self, path: str) -> bool:
         """Whether the block sets a key, such as `net.optim_spec.lr`."""
-        block: Any = self._given
-        for key in path.split("."):
-            if not isinstance(block, Mapping):
-                return block is not None
-            if key not in block:
-                return False
-            block = block[key]
-        return True
+        if pydash.has(self._given, path):
+            return True
+        outer = pydash.get(self._given, path.rpartition(".")[0])  # which may stand for its whole block
+        return "." in path and outer is not None and not isinstance(outer, Mapping)
 
     @staticmethod
     def suits_convolutions(states: Sequence[StateCodec]) -> bool:
@@ -123,9 +120,10 @@ class AgentSettings(AgentBlocks):
         for role in ("net", "critic_net"):
             net, written = getattr(self, role), self._given.get(role)
             if net and isinstance(written, dict):
-                plain = (
-                    type(net).parse({"type": net.type, "update_type": net.update_type}).replace(update_type="replace")
-                )
+                required = {
+                    key: getattr(net, key) for key, field in type(net).model_fields.items() if field.is_required()
+                }
+                plain = type(net).parse(required | {"update_type": net.update_type}).replace(update_type="replace")
                 unread = written.keys() & ALGORITHMS.find(self.algorithm.name).idle_net_keys(net)
                 yield from (f"{role}.{key}" for key in sorted(unread) if getattr(net, key) != getattr(plain, key))
 

@@ -4,6 +4,7 @@ A strength is an evaluation's return less that of random play. The unit of every
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -33,7 +34,7 @@ def consistency(strengths: ArrayLike) -> float:
 
 
 def interquartile_mean(scores: ArrayLike) -> float:
-    """The mean of the middle half. A score that straddles a quartile counts in part."""
+    """The mean without the lowest and the highest quarter, each rounded down, as `rliable` has it."""
     values = np.asarray(scores, float)
     return float(_middle_half(values).mean()) if len(values) else math.nan
 
@@ -44,6 +45,29 @@ def interquartile_interval(scores: ArrayLike) -> tuple[float, float]:
     if len(ordered) < MIN_SEEDS:
         return math.nan, math.nan
     return _central(np.clip(_resampled_weights(len(ordered)) @ ordered, ordered[0], ordered[-1]))
+
+
+def normalized(scores: ArrayLike, references: ArrayLike, maximize: bool = True) -> np.ndarray:
+    """Scores on a scale from 0 at the worst of the `references` to 1 at the best. If those are all alike, it is 0."""
+    values, low, high = np.asarray(scores, float), np.nanmin(references), np.nanmax(references)
+    return (values - low if maximize else high - values) / (high - low) if high > low else np.zeros_like(values)
+
+
+def stratified_interval(by_env: Sequence[np.ndarray]) -> tuple[float, float]:
+    """The 95% interval of the interquartile mean of all these scores, with each environment's seeds resampled apart.
+
+    Agarwal et al. 2021, arXiv:2108.13264.
+    """
+    if min(map(len, by_env)) < 2 or sum(map(len, by_env)) < MIN_SEEDS:
+        return math.nan, math.nan
+    generator = np.random.default_rng(0)
+    resamples = np.concatenate([generator.choice(scores, (RESAMPLES, len(scores))) for scores in by_env], axis=1)
+    return _central(_middle_half(resamples).mean(axis=1))
+
+
+def performance_profile(by_env: Sequence[np.ndarray], thresholds: np.ndarray) -> np.ndarray:
+    """The share of seeds that score above each threshold, averaged over the environments."""
+    return np.mean([(scores[:, None] > thresholds).mean(axis=0) for scores in by_env], axis=0)
 
 
 def probability_of_improvement(scores: ArrayLike, others: ArrayLike) -> float:
@@ -68,9 +92,9 @@ def _share(part: float, strength: float) -> float:
 
 
 def _middle_half(values: np.ndarray) -> np.ndarray:
-    """Along the last axis. Each value is taken four times, so that the quartiles fall between entries."""
+    """Along the last axis."""
     n = values.shape[-1]
-    return np.repeat(np.sort(values), 4, axis=-1)[..., n : 3 * n]
+    return np.sort(values)[..., n // 4 : n - n // 4]
 
 
 @cache
@@ -78,7 +102,7 @@ def _resampled_weights(n: int) -> np.ndarray:
     """(resamples, n): the weight of each of n sorted scores in each resample's interquartile mean."""
     ranks = _middle_half(np.random.default_rng(0).integers(n, size=(RESAMPLES, n)))
     cells = ranks + n * np.arange(RESAMPLES)[:, None]
-    return np.bincount(cells.ravel(), minlength=RESAMPLES * n).reshape(RESAMPLES, n) / (2 * n)
+    return np.bincount(cells.ravel(), minlength=RESAMPLES * n).reshape(RESAMPLES, n) / ranks.shape[1]
 
 
 def _wins(scores: ArrayLike, others: ArrayLike) -> np.ndarray:

@@ -9,11 +9,23 @@ from pathlib import Path
 import jinja2
 import pandas as pd
 
+from slm_lab.analysis.cells import Grid
 from slm_lab.analysis.files import ReportFiles
 from slm_lab.analysis.page import Block, Plot
+from slm_lab.analysis.paper import aggregate_table, comparison_table, latex_table
 from slm_lab.analysis.plots import render
 from slm_lab.analysis.run import Run
-from slm_lab.analysis.sections import comparison, ecology, evolution, learning, provenance, scores, search, training
+from slm_lab.analysis.sections import (
+    comparison,
+    ecology,
+    environments,
+    evolution,
+    learning,
+    provenance,
+    scores,
+    search,
+    training,
+)
 from slm_lab.analysis.tables import curves_table, metrics_table
 
 log = logging.getLogger(__name__)
@@ -22,6 +34,7 @@ log = logging.getLogger(__name__)
 def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | Path | None = None) -> Path:
     """Write `report.html`, `graph/`, `curves.csv` and `metrics.csv` into `out`, or the run; return the first's path.
 
+    Where a search or the `others` span environments, it writes `comparison.csv`, `comparison.tex` and `aggregate.csv`.
     A plot or section that fails is logged and left out. A folder that is not a run raises SpecError, and so does
     an `out` in which a file of the user's own would be overwritten.
     """
@@ -33,11 +46,16 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
         metrics = metrics_table(subject)
         files.add("metrics.csv", _as_csv(metrics))
 
+    grid = None
+    with _optional("tables across environments"):
+        grid = _grid_of(subject, rivals, files)
+
     contents: dict[str, Callable[[], Iterable[Block]]] = {
         "Caveats": lambda: provenance.remarks(subject, "caveats"),
         "Not learning": lambda: provenance.remarks(subject, "diagnoses"),
         "Scores": lambda: scores.scores(subject),
-        "Comparison": lambda: comparison.comparison(subject, rivals),
+        "Across environments": lambda: environments.environments(grid) if grid else (),
+        "Comparison": lambda: comparison.comparison(subject, rivals, is_all=grid is None),
         "Search": lambda: search.search(subject),
         "Parameters": lambda: search.parameters(subject),
         "Learning": lambda: learning.learning(subject),
@@ -55,6 +73,10 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
         ("Comparison", "Learning", "Bodies") if ecology.is_ecology(subject) else ("Population", "Evolved rewards")
     ):
         del contents[title]
+    # These show one trial, and a search that spans environments has no trial that speaks for it.
+    for title in ("Comparison", "Learning", "Evolution", "Metrics", "Bodies", "Losses and schedules"):
+        if subject.spans_environments:
+            contents.pop(title, None)
     sections, images = {}, {}
     for title, section in contents.items():
         blocks: list[Block] = []
@@ -73,6 +95,16 @@ def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | 
     files.add("report.html", page.encode(errors="replace"))
     files.write()
     return folder / "report.html"
+
+
+def _grid_of(subject: Run, rivals: list[Run], files: ReportFiles) -> Grid | None:
+    """Where the runs span environments, it adds their tables to the files."""
+    if not (rivals or subject.spans_environments) or len((grid := Grid([subject, *rivals])).envs) < 2:
+        return None
+    files.add("comparison.csv", _as_csv(comparison_table(grid)))
+    files.add("aggregate.csv", _as_csv(aggregate_table(grid)))
+    files.add("comparison.tex", latex_table(grid).encode())
+    return grid
 
 
 @contextmanager

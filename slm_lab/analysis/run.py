@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from slm_lab.env.held_out import DIFFERING_KEYS, held_out_block
+from slm_lab.space.logs import EVAL_COLUMNS
 from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import SpecError
+from slm_lab.spec.given import plain_name
 from slm_lab.storage.saved_run import SavedRun, has_failed, session_path
 
 BODY = ["a", "e", "b"]
 LIFE_COLUMNS = ["life", "age", "policy_score"]  # that an ecology's evaluations have
+_OWNERS = ("trial", "session", "seed", "confirmation")
 Entry = dict[str, Any]  # a session, as the summary has it
 
 
@@ -29,7 +33,7 @@ class Run:
         self.path = path
         self._credentials = find_credentials(self._read_json(path / "spec.json"))
         self.name, self.spec = self._read_spec(path / "spec.json")
-        self.saved = SavedRun(path)
+        self.saved, self._specs = SavedRun(path), dict[int, dict[str, Any]]()
         self.summary, self.trial = masked(self.saved.summary, self._credentials), self.saved.best_trial
         self.search: dict[str, Any] | None = self.summary.get("search")
         self.sessions: list[Entry] = self.summary.get("sessions", [])
@@ -41,12 +45,21 @@ class Run:
         if not path.is_file():
             return pd.DataFrame(columns=[*numeric, "state", "error"])
         rows = pd.read_csv(path, dtype=str, keep_default_na=False).map(masked, credentials=self._credentials)
-        return rows.assign(**{name: finite(rows[name]) for name in numeric})
+        return rows.assign(**{name: finite(rows[name]) for name in (*numeric, "normalized_score") if name in rows})
 
     @cached_property
     def trial_spec(self) -> dict[str, Any]:
-        path = self.path / f"t{self.trial}" / "spec.json"
-        return self._read_spec(path)[1] if path.is_file() else self.spec
+        return self.spec_of(self.trial)
+
+    @property
+    def spans_environments(self) -> bool:
+        return bool(self.search and self.search.get("environments"))
+
+    def spec_of(self, trial: int) -> dict[str, Any]:
+        if trial not in self._specs:
+            path = self.path / f"t{trial}" / "spec.json"
+            self._specs[trial] = self._read_spec(path)[1] if path.is_file() else self.spec
+        return self._specs[trial]
 
     @cached_property
     def headline(self) -> list[Entry]:
@@ -65,7 +78,12 @@ class Run:
         columns = ["episodes", "total_reward", "opt_step"]
         rows = self._read_sessions("eval", self.sessions, columns)
         columns += [name for name in LIFE_COLUMNS if name in rows and "policy_score" in rows]
-        return rows[["trial", "session", "seed", "confirmation", *BODY, "frame", *columns]]
+        columns += [
+            name
+            for name in rows.columns
+            if name not in (*EVAL_COLUMNS, *columns, *_OWNERS) and "policy_score" not in rows
+        ]
+        return rows[[*_OWNERS, *BODY, "frame", *columns]]
 
     @cached_property
     def headline_evaluations(self) -> pd.DataFrame:
@@ -115,14 +133,22 @@ class Run:
     def seats(self, *aeb: int) -> list[str]:
         return sorted(set(select(self.headline_scores, *aeb)["seat"]) - {""})
 
-    def block(self, kind: str, index: int) -> dict[str, Any]:
-        """The spec of one `agent` or `env`."""
-        blocks = self.trial_spec[kind]
+    def block(self, kind: str, index: int, trial: int | None = None) -> dict[str, Any]:
+        """The spec of one `agent` or `env`, by default in the headline's trial."""
+        blocks = self.spec_of(self.trial if trial is None else trial)[kind]
         return blocks[index] if isinstance(blocks, list) else blocks
 
+    def evaluated_env(self, e: int, trial: int | None = None) -> dict[str, Any]:
+        """The block of the environment in which the scores were made."""
+        block = self.block("env", e, trial)
+        return held_out_block(block, DIFFERING_KEYS) if block.get("eval") else block
+
+    def agent_name(self, a: int, trial: int | None = None) -> str:
+        agent = self.block("agent", a, trial)
+        return plain_name(agent.get("name") or agent["algorithm"]["name"])
+
     def label(self, a: int, e: int) -> str:
-        agent = self.block("agent", a)
-        label = f"{agent.get('name') or agent['algorithm']['name']} in {self.block('env', e)['name']}"
+        label = f"{self.agent_name(a)} in {plain_name(self.block('env', e)['name'])}"
         return label if len(self.pairs) == 1 else f"({a}, {e}) {label}"
 
     def session_table(self, entry: Entry, table: str) -> pd.DataFrame:

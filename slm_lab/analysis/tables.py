@@ -1,4 +1,4 @@
-"""The tables that go beside the report. They name a body by (a, e, b), and hold no text from the spec."""
+"""The tables of evaluations that go beside the report."""
 
 from collections import defaultdict
 from functools import reduce
@@ -8,6 +8,8 @@ import pandas as pd
 
 from slm_lab.analysis.metrics import consistency, efficiency, stability
 from slm_lab.analysis.run import BODY, Run
+from slm_lab.spec.given import plain_name
+from slm_lab.storage.files import as_text_cell
 
 METRICS = ["strength", "max_strength", "final_strength", "sample_efficiency", "training_efficiency", "stability"]
 
@@ -15,7 +17,7 @@ METRICS = ["strength", "max_strength", "final_strength", "sample_efficiency", "t
 def curves_table(run: Run) -> pd.DataFrame:
     """A row per trial, session, body and evaluation."""
     rows = run.evaluations.drop(columns=["confirmation", "opt_step"])
-    return rows.astype({"episodes": "Int64"})
+    return _described(run, rows.astype({"episodes": "Int64"}))
 
 
 def metrics_table(run: Run) -> pd.DataFrame:
@@ -39,7 +41,23 @@ def metrics_table(run: Run) -> pd.DataFrame:
     table = table[["trial", "session", "seed", "confirmation", *BODY, "frame", "total_reward", "random_return"]]
     table = table.rename(columns={"total_reward": "eval_return"}).reset_index(drop=True)
     table[METRICS] = np.reshape(values, (-1, len(METRICS)))
-    return table.assign(consistency=np.array([agreement[owner] for owner in owners], float))
+    return _described(run, table.assign(consistency=np.array([agreement[owner] for owner in owners], float)))
+
+
+def _described(run: Run, rows: pd.DataFrame) -> pd.DataFrame:
+    """With each row's `env` and `algorithm`, and its trial's value for each searched key."""
+    owners = rows[["trial", "a", "e"]].drop_duplicates()
+    places = owners.to_numpy().tolist()
+    owners["env"] = [plain_name(run.block("env", e, trial)["name"]) for trial, _, e in places]
+    owners["algorithm"] = [plain_name(run.block("agent", a, trial)["algorithm"]["name"]) for trial, a, _ in places]
+    searched = (run.search or {}).get("parameters", [])
+    for name in (name for name in searched if name in run.trials and name not in (*owners, *rows)):
+        owners[name] = owners["trial"].map(run.trials.set_index("trial")[name])
+    return (
+        rows.merge(owners.map(as_text_cell), how="left", on=["trial", "a", "e"])
+        if places
+        else rows.assign(env="", algorithm="")
+    )
 
 
 def _of_curve(strengths: np.ndarray, frames: np.ndarray, steps: np.ndarray) -> tuple[float, ...]:

@@ -9,10 +9,11 @@ from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.cli import printing
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
-from slm_lab.experiment.assembly.spec import Spec, load_run_spec, load_spec
+from slm_lab.experiment.assembly.changes import inherit_env_keys
+from slm_lab.experiment.assembly.spec import Spec, load_playback_spec, load_run_spec, load_spec
 from slm_lab.experiment.runs.extraction import extract
 from slm_lab.experiment.runs.footprint import Footprint, sessions_at_once
-from slm_lab.experiment.runs.playback import playback_of
+from slm_lab.experiment.runs.playback import Playback, playback_of
 from slm_lab.experiment.runs.trial import Session, Trial
 from slm_lab.rollout.policy import load_policy
 from slm_lab.spec.credentials import find_credentials, masked
@@ -30,7 +31,8 @@ def run(request: Request, output: TextIO, wants_json: bool) -> None:
                 work = _prepare(request)
                 result = work.run(display.watch)
             else:
-                result = {"check": _check, "report": _report, "extract": _extract}.get(request.mode, _play)(request)
+                others = {"check": _check, "report": _report, "extract": _extract, "export": _export}
+                result = others.get(request.mode, _play)(request)
     except BaseException:
         if work and work.record and wants_json:  # the summary names the failure
             summary = work.record.summary
@@ -80,26 +82,42 @@ def _check(request: Request) -> dict[str, Any]:
         return printing.inspect(session) | search
 
 
-def _play(request: Request) -> dict[str, Any]:
-    saved, options, out = SavedRun(request.run, request.trust), request.options, request.out
-    picked = options["trial"], options["session"]
+def _export(request: Request) -> dict[str, Any]:
+    from slm_lab.experiment.runs.exporting import export
+
+    saved, options = SavedRun(request.run, request.trust), request.options
+    entry = saved.best_session(options["trial"], options["session"])
+    return export(saved, entry, options["checkpoint"], options["agent"], request.out)
+
+
+def _playback(request: Request, saved: SavedRun, trial: int | None) -> Playback:
+    options = request.options
+    picked = trial, options["session"]
     entries = saved.sessions(*picked) if request.mode == "eval" else [saved.best_session(*picked)]
-    spec = _given_spec(request) or load_run_spec(saved, entries[0]["trial"], request.overrides)
     if any(path.split(".")[0] == "agent" for path, _ in request.overrides):
         raise SpecError(
             f"{request.mode} plays the agents as they were saved, so --set can change only env, body and meta"
         )
+    if spec := _given_spec(request):
+        spec = inherit_env_keys(spec, load_playback_spec(saved, entries[0]["trial"], held_out=False))
+    else:
+        spec = load_playback_spec(saved, entries[0]["trial"], request.overrides)
     if (options["agent"] or 0) >= len(spec.agent):
         raise SpecError(f"the run has no agent {options['agent']}")
-    playback = playback_of(saved, spec, entries, options["checkpoint"])
-    if request.mode == "export":
-        return playback.export(options["agent"], out)
+    return playback_of(saved, spec, entries, options["checkpoint"])
+
+
+def _play(request: Request) -> dict[str, Any]:
+    saved, options, out = SavedRun(request.run, request.trust), request.options, request.out
     if request.mode == "enjoy":
+        playback = _playback(request, saved, options["trial"])
         result = playback.enjoy(options["episodes"], options["seed"], options["video"], out)
     else:
         if out:
             check_free(out)
-        result = playback.evaluate(options["episodes"], options["seed"])
+        trials = saved.best_trials if options["trial"] is None else [options["trial"]]
+        results = [_playback(request, saved, trial).evaluate(options["episodes"], options["seed"]) for trial in trials]
+        result = results[0] | {"sessions": [entry for of_trial in results for entry in of_trial["sessions"]]}
     for entry in result["sessions"]:
         entry["bodies"] = [body for body in entry["bodies"] if options["agent"] in (None, body["aeb"][0])]
     if out and request.mode == "eval":
@@ -113,7 +131,7 @@ def _extract(request: Request) -> dict[str, Any]:
     if request.run:
         saved = SavedRun(request.run, request.trust)
         entry = saved.best_session(options["trial"], options["session"])
-        spec = spec or load_run_spec(saved, entry["trial"], request.overrides)
+        spec = spec or load_playback_spec(saved, entry["trial"], request.overrides, held_out=False)
         picked = entry["trial"], entry["session"], options["agent"]
         policy = policy or load_policy(saved.path, *picked, checkpoint=options["checkpoint"], trust=request.trust)
     assert spec

@@ -9,6 +9,7 @@ from typing import Any
 from slm_lab.experiment.assembly.resolve import learner_rows
 from slm_lab.experiment.runs.trial import Session
 from slm_lab.experiment.session.progress import MAX_BODIES
+from slm_lab.space.logs import SUCCESS
 
 _MOST_GROUPS = 200
 
@@ -58,7 +59,9 @@ def describe(mode: str, result: dict[str, Any]) -> str:
         return f"{totals}\nDataset: {result['dataset_id']}, with MINARI_DATASETS_PATH={result['out']}"
     if mode == "report":
         return f"Report: {result['report']}"
-    lines = _winner(result) if mode == "search" else [line for entry in result["sessions"] for line in _session(entry)]
+    entries = result["sessions"]
+    several = len({entry["trial"] for entry in entries}) > 1
+    lines = _winner(result) if mode == "search" else [line for entry in entries for line in _session(entry, several)]
     lines += [f"Wrote {file}" for file in result.get("files", ())]
     if mode in ("train", "dev", "search"):
         report = Path(result["run"]) / "report.html"
@@ -80,9 +83,9 @@ def _built(found: dict[str, Any]) -> list[str]:
         lines += ["Chosen for this task, as the spec leaves them open:", *reasons, ""]
     for group in found["groups"][:_MOST_GROUPS]:
         first, last = tuple(group["bodies"][0]), tuple(group["bodies"][-1])
-        lines.append(
-            f"{f'Body {first}' if first == last else f'Bodies {first} to {last}'}: {group['agent']} in {group['env']}"
-        )
+        is_alone = len(found["groups"]) == 1 and first == last and not group["open_seats"]
+        bodies = "" if is_alone else f"Body {first}: " if first == last else f"Bodies {first} to {last}: "
+        lines.append(f"{bodies}{group['agent']} in {group['env']}")
         seated = [f"{seat} {tuple(body)}" for seat, body in zip(group["seats"], group["bodies"], strict=False)]
         more = [f"{len(seated) - MAX_BODIES} more"] * (len(seated) > MAX_BODIES) + ["any that come later"] * group[
             "open_seats"
@@ -90,7 +93,7 @@ def _built(found: dict[str, Any]) -> list[str]:
         if seated or more:
             lines.append(f"  seats         {', '.join(seated[:MAX_BODIES] + more)}")
         lines += [
-            f"  copies        {group['copies']} a body, stepped {group['stepping']}",
+            f"  copies        {group['copies']}{' a body' * (not is_alone)}, stepped {group['stepping']}",
             f"  observations  {group['observation_space']}",
             f"  actions       {group['action_space']}",
         ]
@@ -109,29 +112,61 @@ def _built(found: dict[str, Any]) -> list[str]:
     return [*lines, f"{found['name']} is ready to train."]
 
 
-def _session(entry: dict[str, Any]) -> list[str]:
+def _session(entry: dict[str, Any], names_trial: bool) -> list[str]:
     frames, seconds, bodies = entry["frames"], entry["train_seconds"], entry["bodies"]
     about = f"{frames:,} frames in {seconds:.1f} s ({frames / max(seconds, 1e-4):,.0f} a second)"
     if "checkpoint" in entry:
         about = f"its {entry['checkpoint']} policy, from frame {entry['checkpoint_frame']:,}"
-    lines = [f"Session {entry['session']}, seed {entry['seed']}: {about}"]
+    trial = f"Trial {entry['trial']}, session" if names_trial else "Session"
+    lines = [f"{trial} {entry['session']}, seed {entry['seed']}: {about}"]
     if "extinct" in entry:
         return [*lines, f"  {describe_population(entry).capitalize()}"]
     for body in bodies[:MAX_BODIES]:
         score = "it took no part in the evaluation"
         if body["eval_return"] is not None:
             score = f"return {body['eval_return']:.1f} over {body['episodes']} evaluation episodes"
-        lines.append(f"  Body {tuple(body['aeb'])}" + (f", {body['seat']}" if "seat" in body else "") + f": {score}")
-    return lines + [f"  and {len(bodies) - MAX_BODIES} more bodies"] * (len(bodies) > MAX_BODIES)
+        score += "".join(f", {_metric(name, value)}" for name, value in body.get("metrics", {}).items())
+        who = f"Body {tuple(body['aeb'])}" + (f", {body['seat']}" if "seat" in body else "")
+        is_alone = len(bodies) == 1 and not any(body["aeb"])
+        lines.append(f"  {score[0].upper()}{score[1:]}" if is_alone else f"  {who}: {score}")
+    lines += [f"  and {len(bodies) - MAX_BODIES} more bodies"] * (len(bodies) > MAX_BODIES)
+    return lines + _other_checkpoint(entry)
+
+
+def _metric(name: str, value: float | None) -> str:
+    if value is None:
+        return f"no {name}"
+    return f"success rate {value:.0%}" if name == SUCCESS else f"{name} {value:.6g}"
+
+
+def _other_checkpoint(entry: dict[str, Any]) -> list[str]:
+    """Where the best policy is not the last, a score of the one comes with that of the other."""
+    best = entry.get("best")
+    if not best or best["frame"] == entry["frames"]:
+        return []
+    if "checkpoint" not in entry:
+        return [f"  That is the last policy. The best, from frame {best['frame']:,}, scored {best['score']:.1f}."]
+    if entry["checkpoint"] == "best" and entry.get("last_score") is not None:
+        return [f"  The report's return, {entry['last_score']:.1f}, is the last policy's: --checkpoint last."]
+    return []
 
 
 def _winner(summary: dict[str, Any]) -> list[str]:
     search, run = summary["search"], Path(summary["run"])
     fresh = [entry for entry in summary["sessions"] if entry["trial"] == search["best_trial"] and entry["confirmation"]]
     confirmed = f"on {len(fresh)} fresh seeds" if search["best_confirmed"] else "unconfirmed"
+    best = f"Best: trial {search['best_trial']}, with {search['objective']} {search['best_value']:.6g} ({confirmed})"
+    tables = []
+    if count := len(search.get("environments", ())):
+        trials = f"trials {search['best_trial']} to {search['best_trial'] + count - 1}"
+        best = (
+            f"Best on all {count} environments: {trials}, with normalised IQM {search['best_value']:.3g} ({confirmed})"
+        )
+        tables = [f"Table: {run / 'comparison.csv'}, and beside it comparison.tex and aggregate.csv"]
     return [
-        f"Best: trial {search['best_trial']}, with {search['objective']} {search['best_value']:.6g} ({confirmed})",
+        best,
         *(f"  {name} = {json.dumps(value, ensure_ascii=False)}" for name, value in search["best_parameters"].items()),
+        *tables,
         f"Trials: {run / 'trials.csv'}",
         f"Best spec: {run / 'best_spec.json'}",
     ]

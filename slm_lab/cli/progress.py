@@ -1,11 +1,12 @@
-"""Progress on standard error: a live display on a terminal, and plain lines elsewhere."""
+"""Progress on standard error: a live display on a terminal or in a notebook, and plain lines elsewhere."""
 
 import logging
 import time
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -14,7 +15,7 @@ from slm_lab.cli.printing import describe_population
 from slm_lab.experiment.runs.runner import Job, Update
 from slm_lab.experiment.session.progress import FIGURES, BodyProgress, SessionProgress
 
-_PLAIN_SECONDS = 10.0
+_PLAIN_SECONDS, _NOTEBOOK_SECONDS = 10.0, 0.5
 _MAX_SESSIONS = 8
 _FORMATS = dict(zip(FIGURES, (",d", ".1f", ".1f", ".3g", ",.0f"), strict=True))
 
@@ -36,6 +37,7 @@ class Display(logging.Handler):
         self._verbose = verbose
         self._running: dict[str, SessionProgress] = {}  # by title
         self._live: Live | None = None
+        self._cell: Any = None  # the output that a notebook's progress is drawn in
         self._printed_at = time.monotonic()
         self._told: set[str] = set()
 
@@ -72,7 +74,9 @@ class Display(logging.Handler):
         self._running = running | ({title: update.progress} if update.progress and update.status == "running" else {})
         if update.status != "running" and update.progress and not job.in_search:
             self._print_lines(title, update.progress)
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
+        if self._console.is_jupyter:
+            self._show_in_notebook(is_urgent=update.status != "running")
+        elif self._console.is_terminal and not self._console.is_dumb_terminal:
             if not self._live:
                 self._live = Live(
                     console=self._console,
@@ -89,6 +93,19 @@ class Display(logging.Handler):
                 for text in progress.diagnoses:
                     self._console.print(f"{shown}: {text}")
 
+    def _show_in_notebook(self, is_urgent: bool) -> None:
+        """rich's own live display would need ipywidgets."""
+        if self._cell and not is_urgent and time.monotonic() - self._printed_at < _NOTEBOOK_SECONDS:
+            return
+        from IPython.display import DisplayHandle
+
+        self._printed_at, picture = time.monotonic(), Padding(self._draw(), 0)
+        if self._cell:
+            self._cell.update(picture)
+        else:
+            self._cell = DisplayHandle()
+            self._cell.display(picture)
+
     def _draw(self) -> RenderableType:
         running = list(self._running.items())
         parts = [part for title, progress in running[:_MAX_SESSIONS] for part in _panel(title, progress)]
@@ -103,7 +120,8 @@ class Display(logging.Handler):
         for body in progress.bodies:
             _, spent, total, unit = progress.envs[body.aeb[1]]
             figures = "".join(f", {name} {cell}" for name, cell in _cells(body).items() if cell)
-            self._console.print(f"{title}, body {_name(body)}: {unit} {spent:,} of {total:,}{figures}")
+            who = title if len(progress.bodies) == 1 else f"{title}, body {_name(body)}"
+            self._console.print(f"{who}: {unit} {spent:,} of {total:,}{figures}")
 
 
 def _panel(title: str, progress: SessionProgress) -> list[RenderableType]:
@@ -112,11 +130,12 @@ def _panel(title: str, progress: SessionProgress) -> list[RenderableType]:
         bars.add_row(Text(name), ProgressBar(total, spent, width=30), f"{spent:,} of {total:,} {unit}s")
     if progress.figures:
         return [Text(title, style="bold"), bars, Text(describe_population(progress.figures))]
-    table = Table("body", box=None, header_style="dim", pad_edge=False)
+    named = len(progress.bodies) > 1
+    table = Table(*["body"] * named, box=None, header_style="dim", pad_edge=False)
     for name in FIGURES:
         table.add_column(name, justify="right", min_width=8)
     for body in progress.bodies:
-        table.add_row(Text(_name(body)), *_cells(body).values())
+        table.add_row(*[Text(_name(body))] * named, *_cells(body).values())
     if progress.more_bodies:
         table.add_row(f"{progress.more_bodies} more")
     return [Text(title, style="bold"), bars, table, *(Text(text, style="yellow") for text in progress.diagnoses)]

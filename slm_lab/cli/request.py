@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from slm_lab.spec.errors import SpecError, from_source, show, suggest
-from slm_lab.spec.files import read_spec_file
+from slm_lab.spec.files import SUFFIXES, read_spec_file
 from slm_lab.spec.overrides import parse_value, split_assignments
 
 USAGE = "[SPEC_FILE SPEC_NAME] MODE[@RUN]"
@@ -31,7 +31,7 @@ MODES = tuple(dict.fromkeys(form.rstrip("@") for form in _OPTIONS))
 
 class Request:
     def __init__(self, arguments: list[str], options: dict[str, Any], trust: bool = False) -> None:
-        if len(arguments) in (1, 2) and arguments[0].endswith(".json") and not _names_run(arguments[0]):
+        if len(arguments) in (1, 2) and arguments[0].lower().endswith(SUFFIXES) and not _names_run(arguments[0]):
             _ask_for_the_rest(*arguments)
         if len(arguments) not in (1, 3):
             raise SpecError(f"expected {USAGE}, as in: demo.json ppo_cartpole train. Got: {' '.join(arguments)}")

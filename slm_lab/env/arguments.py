@@ -7,6 +7,7 @@ from typing import Any
 
 from slm_lab.env.registrations import package_of
 from slm_lab.spec.errors import Key, SpecError, show, suggest
+from slm_lab.spec.other_names import lab_key_advice
 from slm_lab.spec.values import Unrecorded, is_record
 
 
@@ -28,7 +29,7 @@ def check_arguments(name: str, function: Callable[..., Any], given: Mapping[str,
         )
     for key in given:
         if key not in named and not takes_any:
-            raise SpecError(f"{name} takes no argument {show(key)}. {suggest(key, named)}", key)
+            raise SpecError(f"{name} takes no argument {show(key)}. {lab_key_advice(key) or suggest(key, named)}", key)
     for key, parameter in named.items():
         if key not in given and parameter.default is parameter.empty:
             raise SpecError(f"{name} needs this argument", key)

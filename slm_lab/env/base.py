@@ -6,19 +6,22 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from slm_lab.env.held_out import held_out_block
+from slm_lab.env.info_keys import InfoKey, check_info_keys, column_names
 from slm_lab.space.aeb_space import AEBSpace, StepSpace
 from slm_lab.space.clock import Clock
 from slm_lab.space.group import Group
-from slm_lab.space.logs import EPISODE_COLUMNS, EVAL_COLUMNS, TRAIN_COLUMNS
 from slm_lab.space.observations import Normalizing
 from slm_lab.space.seating import Seating
 from slm_lab.space.volume import DataSpace
-from slm_lab.spec.errors import SpecError, nearest, show
+from slm_lab.spec.errors import RunError, SpecError, nearest, under
 from slm_lab.spec.registry import Registry
-from slm_lab.spec.settings import Arguments, Count, Positive, Settings, either
-from slm_lab.storage.files import printable
+from slm_lab.spec.settings import AS_LIST, Arguments, Count, Positive, Settings, either
+
+# The lab may choose these for training's environment after the spec is read, and the held-out one must agree.
+_FOLLOWING_KEYS = ("num_envs", "normalize_obs", "normalize_reward", "mask_sources", "scale_bytes")
 
 
 class EnvSettings(Settings):
@@ -49,21 +52,27 @@ class EnvSettings(Settings):
     """SLM Lab's two names for frame stacking. They are the same here, and `frame_op_len` alone is enough."""
     frame_op_len: Annotated[Count, Field(le=1024)] | None = None
     """How many of the latest observations make a state. By default 1, or 4 with `frame_op` or on Atari."""
-    info_keys: list[str] = []
-    """Numbers from `info` to log as columns. An episode's value is the last that it gave."""
+    info_keys: Annotated[list[InfoKey], AS_LIST] = []
+    """Numbers from `info` to log as columns. `is_success` is logged without being listed."""
     timeout: Positive | None = 60.0
     """Seconds after which a step or a reset counts as hung, and the run fails. With null, it waits for ever."""
     kwargs: Arguments = {}
     """Arguments for the constructor, verbatim."""
+    eval: Arguments = {}
+    """The keys in which evaluation's environment differs: `name`, `kwargs`, `wrappers`, `max_t` and `isolation`."""
+
+    _held_out: Self | None = PrivateAttr(None)
 
     @classmethod
     def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
         others = {key: block.pop(key) for key in list(block) if key not in cls.model_fields}
+        if not isinstance(block.get("eval", {}), dict):  # then it is the constructor's
+            others["eval"] = block.pop("eval")
         kwargs = block.get("kwargs", {})
         if not others or not isinstance(kwargs, dict):
             return block
         for key in others:
-            if meant := nearest(str(key), cls.model_fields, cutoff=0.8):
+            if meant := nearest(str(key), cls.model_fields.keys() - {"eval"}, cutoff=0.8):
                 raise SpecError(
                     f'unknown key. Did you mean "{meant}"? If it is for the constructor, put it in kwargs.', key
                 )
@@ -73,12 +82,8 @@ class EnvSettings(Settings):
 
     @field_validator("info_keys")
     @classmethod
-    def _usable_as_columns(cls, keys: list[str]) -> list[str]:
-        for index, key in enumerate(keys):
-            if key in (*EPISODE_COLUMNS, *TRAIN_COLUMNS, *EVAL_COLUMNS, "life", *keys[:index]):
-                raise SpecError(f"there is already a column named {show(key)}", index)
-            if not key.strip() or key.lstrip()[0] in "=+-@":
-                raise SpecError(f"{show(key)} cannot head a column: a spreadsheet would not read it as text", index)
+    def _usable_as_columns(cls, keys: list[InfoKey]) -> list[InfoKey]:
+        check_info_keys(keys)
         return keys
 
     @model_validator(mode="after")
@@ -87,9 +92,33 @@ class EnvSettings(Settings):
             raise SpecError("this key is required", "max_frame")
         return self
 
+    @model_validator(mode="after")
+    def _read_held_out(self) -> Self:
+        if self.eval and self._held_out is None:
+            with under("eval"):
+                given = {key: getattr(self, key) for key in self.model_fields_set}
+                self._held_out = self.parse(held_out_block(given, type(self).model_fields))
+        return self
+
     @property
     def info_columns(self) -> list[str]:
-        return [printable(key) for key in self.info_keys]
+        return column_names(self.info_keys)
+
+    @property
+    def held_out(self) -> Self | None:
+        """The environment that `eval` describes, if it describes one."""
+        if self._held_out is None:
+            return None
+        following = {key: getattr(self, key) for key in _FOLLOWING_KEYS if key in type(self).model_fields}
+        return self._held_out.replace(**following)
+
+    def for_evaluation(self) -> Self:
+        return self.held_out or self
+
+    def with_held_out(self, held_out: Self) -> Self:
+        settings = self.replace()
+        settings._held_out = held_out
+        return settings
 
     @property
     def frame_budget(self) -> int:
@@ -158,10 +187,13 @@ class Env:
 
     def join(self, aeb_space: AEBSpace) -> None:
         self._aeb_space, self.step_e = aeb_space, aeb_space.step.for_env(self.e)
+        for group in self.groups:
+            group.env = self
 
     def add_group(self, group: Group) -> None:
         """Add bodies, at the start or during any reset or step."""
         self.groups.append(group)
+        group.env = self
         if self._aeb_space:
             self._aeb_space.add(group)
 
@@ -204,6 +236,10 @@ class Env:
 
     def take_carried(self, carried: list[Any]) -> None:
         """Before a reset, give each copy what the one in its place had."""
+
+    def set_attr(self, name: str, encoded: str) -> None:
+        """Set an attribute of every copy, to what `encode_attribute` has made."""
+        raise RunError(f"{self.settings.name} has no copies in Python that train, and so no attribute to set")
 
     def get_state(self) -> dict[str, Any]:
         """All that `set_state` needs. The rows and the clock are saved elsewhere."""

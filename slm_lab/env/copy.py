@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from slm_lab.env.base import Resumption
+from slm_lab.env.changes import AttributeChanges
 from slm_lab.env.findings import Findings
 from slm_lab.space.seeds import GlobalGenerators
 from slm_lab.storage.attributes.digests import Digests
@@ -32,6 +33,7 @@ class Copy:
     def __init__(self, build: Callable[[], Any], seed: int, tracked: bool, given: Any, lent: bool) -> None:
         self._build, self._build_seed, self._lent = build, seed, lent and given is not None
         self._tracked = tracked and not self._lent
+        self.changes = AttributeChanges()
         self._open(given)
 
     def begin(self, seed: int) -> Any:
@@ -54,10 +56,11 @@ class Copy:
 
         Given how many copies are `sharing` the time, it declines if the last snapshot is too recent for its cost.
         """
-        if self._attributes is None:
-            return True
         if sharing and time.perf_counter() < self._marked_at + self._cost * sharing / _SNAPSHOT_SHARE:
             return False
+        self.changes.move_start()
+        if self._attributes is None:
+            return True
         started = time.perf_counter()
         self._marked = self._attributes.snapshot(digests)
         self._marked_at = time.perf_counter()
@@ -82,7 +85,8 @@ class Copy:
     def track(self, digests: Digests) -> dict[str, Any]:
         """Its attributes now and at the latest mark, for `bring_back`."""
         carried = self.carried(digests)
-        return {"carried": carried and carried | {"marked": self._marked and self._marked.get_state()}}
+        marked = {"marked": self._marked and self._marked.get_state()}
+        return {"carried": carried and carried | marked, "changes": self.changes.get_state()}
 
     def bring_back(self, track: dict[str, Any], replay: Callable[[], bool] | None, findings: Findings) -> Resumption:
         """Go back to a `track`. `replay` plays all since the mark, and says whether it went as before.
@@ -90,7 +94,8 @@ class Copy:
         A replay is tried first, because it checks itself. It is None where too much has happened since the mark.
         """
         carried, generators = track["carried"], GlobalGenerators()
-        before = generators.get_state()
+        before, self.changes = generators.get_state(), AttributeChanges(track["changes"])
+        self.changes.repeat_earlier(self.env)
         replayed = self._attempt(replay, carried) if replay else False
         marked = Snapshot.of(carried["marked"]) if carried and carried["marked"] else None
         if replayed:
@@ -103,7 +108,9 @@ class Copy:
                 return Resumption(True, self._unrestored(carried, list(self._behind(carried).entries)))
         # Only a change in its code or its data explains a failed replay of one that depends on its seed alone.
         explained = replay is None or not findings.repeatable or not generators.is_at(before)
-        if carried:
+        if not carried:
+            self.changes.repeat_all(self.env)
+        else:
             self._reopen()
             missed, self._marked = self.take_carried(carried, {}), marked
             if explained and findings.restorable and carried["now"]["whole"] and not missed:
@@ -124,6 +131,7 @@ class Copy:
         with suppress(Exception):  # the replay may have left it in any state
             self.close()
         self._open()
+        self.changes.repeat_earlier(self.env)
 
     def _attempt(self, replay: Any, carried: dict[str, Any] | None) -> bool | None:
         """None if it raised. The same actions may be illegal in an episode that went another way."""

@@ -1,5 +1,6 @@
 """Reading what a step or a reset returns: the reward, action masks, Atari's lives, and the numbers of `info_keys`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from slm_lab.env.info_keys import InfoKey
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.leaves import choices, leaves
+from slm_lab.space.logs import SUCCESS
 from slm_lab.space.observations import MASK
-from slm_lab.space.rows import Extras, Rows
+from slm_lab.space.rows import Extras, Outcome, Rows
 from slm_lab.spec.errors import RunError, SpecError
 
 MASK_METHOD = "action_masks"
@@ -108,11 +111,15 @@ class InfoReader:
     """Copies from `info` into rows."""
 
     def __init__(
-        self, keys: Sequence[str], actions: ActionCodec, masked: bool, lives: bool, wants_mask: bool = True
+        self, keys: Sequence[InfoKey], actions: ActionCodec, masked: bool, lives: bool, wants_mask: bool = True
     ) -> None:
-        self.keys, self.masked, self.lives = list(keys), masked, lives
+        self.masked, self.lives = masked, lives
         self.needed = masked or lives or bool(keys)
         self.extras: Extras = {"mask": ((sum(actions.branches),), np.bool_)} if masked else {}
+        self._keys = [(entry.key, entry.key.split("."), entry.reduce) for entry in keys]
+        self._reduces = any(entry.reduce != "last" for entry in keys)
+        # A row's info has each key's value. To reduce them, it then has the count of steps that have given each.
+        self.width = len(keys) * (1 + self._reduces)
         self._wants_mask = wants_mask and bool(actions.branches)
         self._space, self._starts = actions.space, np.cumsum([0, *actions.branches[:-1]])
 
@@ -122,7 +129,8 @@ class InfoReader:
 
     def read(self, info: Mapping[str, Any], rows: Rows, row: int) -> None:
         """Take the info of a reset, or of a step after which the episode goes on."""
-        self._read_numbers(info, rows.info[row])
+        if self._keys:
+            self._read_numbers(info, rows.info[row], is_last=False)
         if self.lives:
             lives = rows.arrays["lives"]
             rows.life_lost[row], lives[row] = info["lives"] < lives[row], info["lives"]
@@ -131,19 +139,29 @@ class InfoReader:
 
     def read_final(self, info: Mapping[str, Any], rows: Rows, row: int) -> None:
         """Take the info of an episode's last step."""
-        self._read_numbers(info, rows.info[row])
+        if SUCCESS in info and info[SUCCESS] is not None:
+            rows.outcome[row] = Outcome.SUCCEEDED if np.all(info[SUCCESS]) else Outcome.FAILED
+        if not self.needed:
+            return
+        self._read_numbers(info, rows.info[row], is_last=True)
         rows.final_info[row], rows.info[row] = rows.info[row], np.nan
         rows.arrays["lives"][row] = 0
         if self.masked:
             self._read_mask(info, rows.final["mask"][row], ended=True)
 
-    def _read_numbers(self, info: Mapping[str, Any], out: np.ndarray) -> None:
-        for column, key in enumerate(self.keys):
-            if key in info:
-                try:
-                    out[column] = np.asarray(info[key], dtype=np.float64).item()
-                except (TypeError, ValueError):
-                    raise RunError(f"info[{key!r}] is {info[key]!r}, but info_keys takes only single numbers") from None
+    def _read_numbers(self, info: Mapping[str, Any], out: np.ndarray, is_last: bool) -> None:
+        counts, is_reset = out[len(self._keys) :], False
+        if self._reduces and math.isnan(counts[0]):
+            counts[:], is_reset = 0, not is_last
+        for column, (key, path, reduction) in enumerate(self._keys):
+            value = info[key] if key in info else _nested(info, path)
+            if value is None or (is_reset and reduction != "last"):
+                continue
+            number = _as_number(key, value)
+            if reduction != "last":
+                counts[column] += 1
+                number = _reduced(reduction, out[column], number, counts[column])
+            out[column] = number
 
     def _read_mask(self, info: Mapping[str, Any], out: np.ndarray, ended: bool) -> None:
         """After an episode's last step, a branch may have nothing legal. It then counts as all legal."""
@@ -159,3 +177,27 @@ class InfoReader:
                 raise RunError("the action_mask allows no action, but the episode goes on")
             mask |= np.repeat(~open_branches, np.diff([*self._starts, len(mask)]))
         out[...] = mask
+
+
+def _nested(info: Any, path: list[str]) -> Any:
+    """It runs on every step, where pydash would take longer than a quick environment does."""
+    for key in path:
+        info = info.get(key) if isinstance(info, dict) else None
+    return info
+
+
+def _as_number(key: str, value: Any) -> float:
+    try:
+        return float(value) if isinstance(value, float | int) else np.asarray(value, dtype=np.float64).item()
+    except (TypeError, ValueError):
+        advice = f' Name one, as in "{key}.{next(iter(value))}".' if isinstance(value, Mapping) and value else ""
+        raise RunError(f"info[{key!r}] is {value!r}, but info_keys takes only single numbers.{advice}") from None
+
+
+def _reduced(reduction: str, so_far: float, number: float, count: float) -> float:
+    """The sum, mean or maximum, once the `count`-th number has come."""
+    if count == 1:
+        return number
+    if reduction == "mean":
+        return so_far + (number - so_far) / count
+    return so_far + number if reduction == "sum" else max(so_far, number)

@@ -161,6 +161,9 @@ class Pool:
     def take_carried(self, carried: list[Any]) -> None:
         self._call("take_carried", carried)
 
+    def set_attr(self, name: str, encoded: str) -> None:
+        self._call("set_attr", name, encoded)
+
     def render(self) -> Any:
         """The first copy draws in its worker."""
         self._start_workers()

@@ -32,6 +32,18 @@ _RIVAL_RESETS = 23  # steps between them
 
 def settled(settings: EnvSettings) -> Any:
     """The settings with their findings, and with `isolation` and `scale_bytes` set where those call for it."""
+    settings = _tried(settings)
+    if not (held_out := settings.held_out):
+        return settings
+    with under("eval"):
+        if settings.exclusive and held_out.name == settings.name:
+            raise SpecError(f"only one copy of {settings.name} can exist, so evaluation cannot have one of its own")
+        if isinstance(held_out, SteppedSettings) and (settings.isolation, held_out.isolation) == ("process", "auto"):
+            held_out = held_out.replace(isolation="process")
+        return settings.with_held_out(_tried(held_out))
+
+
+def _tried(settings: EnvSettings) -> Any:
     if not isinstance(settings, SteppedSettings) or settings.was_tried:
         return settings
     if settings.is_stock and settings.isolation in ("auto", "none"):

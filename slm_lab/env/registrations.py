@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from slm_lab.spec.credentials import named_strings
+from slm_lab.spec.given import give_for_good, given_objects
 
 STOCK_PACKAGES = ("gymnasium", "ale_py", "pettingzoo", "mpe2", "slm_lab")
 
@@ -38,8 +39,10 @@ class WorkerRegistrations:
         names |= {name.replace("__main__.", "__main__:") for name in names}
         main = vars(sys.modules["__main__"])
         self._main = {name: main[name] for name in main if f"__main__:{name}" in names}
+        self._given = {name: value for name, value in given_objects().items() if name in names}
 
     def install(self) -> None:
+        give_for_good(self._given)
         vars(sys.modules["__main__"]).update(self._main)
         gymnasium.registry.update(self._gymnasium)
         for registry, entries in self._pettingzoo.items():

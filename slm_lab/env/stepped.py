@@ -77,6 +77,9 @@ class SteppedEnv(Env):
     def take_carried(self, carried: list[Any]) -> None:
         self._stepper.take_carried(carried)
 
+    def set_attr(self, name: str, encoded: str) -> None:
+        self._stepper.set_attr(name, encoded)
+
     def get_state(self) -> dict[str, Any]:
         return {"seed": self._seed, "tracks": self._stepper.tracks()}
 

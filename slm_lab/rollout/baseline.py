@@ -28,7 +28,9 @@ def random_returns(env: Env, purpose: Purpose, allowance: Allowance) -> list[Bas
     seating = env.seating if has_seats else env.seating.one_body()
     side_by_side = min(allowance.side_by_side, _STEPS / allowance.max_t)
     allowance = Allowance(allowance.max_t, min(allowance.steps, _STEPS), allowance.steps_if_cut, side_by_side)
-    with closing(Evaluator(players, env.settings, env.e, seating, purpose, _ROUND, allowance)) as evaluator:
+    with closing(
+        Evaluator(players, env.settings.for_evaluation(), env.e, seating, purpose, _ROUND, allowance)
+    ) as evaluator:
         episodes = evaluator.run(purpose.seed, _EPISODES)
     rows = []
     for a, b in ((group.a, b) for group in env.groups for b in group.slots):

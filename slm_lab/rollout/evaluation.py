@@ -1,4 +1,4 @@
-"""Real evaluation: greedy, on environments and random streams of its own."""
+"""Real evaluation, on environments and random streams of its own."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.loop import Loop
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
-from slm_lab.space.logs import mean_by_body
+from slm_lab.space.logs import episode_metrics, mean_by_body
 from slm_lab.space.rows import Columns, join
 from slm_lab.space.seating import Seating
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
@@ -41,8 +41,10 @@ class Evaluator:
         purpose: Purpose,
         episodes: int,
         allowance: Allowance,
+        samples: bool = False,
     ) -> None:
-        """The number of copies in `purpose` is chosen here."""
+        """The number of copies in `purpose` is chosen here. If it `samples`, agents draw from their policies."""
+        self.settings, self._samples = settings, samples
         self._algorithms, self._place = algorithms, (settings, e, seating)
         self.episodes, self.allowance = episodes, allowance
         self._kind = ENV_KINDS.find(settings.kind)
@@ -105,7 +107,7 @@ class Evaluator:
     def _build(self) -> Loop:
         env = self._kind(*self._place, self._purpose)
         space = AEBSpace(env.groups)
-        agents = [Agent(self._algorithms[a], a, space, stream(0), greedy=True) for a in env.seating.counts]
+        agents = [Agent(self._algorithms[a], a, space, stream(0), True, self._samples) for a in env.seating.counts]
         return Loop(space, agents, [env])
 
     def _play(self, loop: Loop, seed: int, on_tick: Callable[[Env], None] | None) -> list[tuple[Group, Columns]]:
@@ -152,13 +154,17 @@ class Evaluator:
         return {name: column[first] for name, column in episodes.items()}
 
 
-def score_bodies(e: int, episodes: Columns) -> list[dict[str, Any]]:
+def score_bodies(e: int, episodes: Columns, info_keys: Sequence[str]) -> list[dict[str, Any]]:
     """An entry like a summary's for each body that played some of an evaluation's episodes."""
     bodies, body = np.unique(np.stack([episodes["a"], episodes["b"]], 1), axis=0, return_inverse=True)
     means = mean_by_body(body, episodes["total_reward"], len(bodies))
     spreads = np.sqrt(mean_by_body(body, (episodes["total_reward"] - means[body]) ** 2, len(bodies)))
     columns = bodies.tolist(), np.bincount(body).tolist(), means.tolist(), spreads.tolist()
-    return [
+    entries: list[dict[str, Any]] = [
         {"aeb": [a, e, b], "episodes": count, "eval_return": mean, "eval_return_std": spread}
         for (a, b), count, mean, spread in zip(*columns, strict=True)
     ]
+    for name, values in episode_metrics(episodes, info_keys).items():
+        for entry, mean in zip(entries, mean_by_body(body, values, len(bodies)).tolist(), strict=True):
+            entry.setdefault("metrics", {})[name] = None if math.isnan(mean) else mean
+    return entries

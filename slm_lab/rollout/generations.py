@@ -62,12 +62,13 @@ class Generations(Loop):
         self._outcomes: dict[Span, Outcome] = {}
         self._losses = Counter[Span]()
         self._told_of_cut = False
+        self._attributes: list[dict[str, str]] = [{} for _ in envs]  # all that have been set, which each chunk carries
 
     def get_state(self) -> dict[str, Any]:
-        return {"ticks": self.ticks, "carried": self._scorer.evaluators}
+        return {"ticks": self.ticks, "carried": self._scorer.evaluators, "attributes": self._attributes}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.ticks = state["ticks"]
+        self.ticks, self._attributes = state["ticks"], state["attributes"]
         for evaluator, saved in zip(self._scorer.evaluators, state["carried"], strict=False):
             restore(evaluator, saved)
 
@@ -77,6 +78,9 @@ class Generations(Loop):
             evaluator.first_states(derive_seed(seed, "first", e)) for e, evaluator in enumerate(self._scorer.evaluators)
         ]
         self._algorithm.begin([state for of_env in states for state in of_env])
+
+    def set_env_attr(self, e: int, name: str, encoded: str) -> None:
+        self._attributes[e][name] = encoded
 
     def spent(self, e: int) -> bool:
         """A generation needs every task, so the first budget to run out ends them all."""
@@ -120,7 +124,8 @@ class Generations(Loop):
         numbers = np.arange(first, min(first + self._rules.tasks[e].at_once, self._count))
         candidates, episodes = np.divmod(numbers, self._rules.settings.episodes)
         genomes = self._algorithm.pack(int(candidates[0]), int(candidates[-1]) + 1)
-        return Chunk(e, genomes, candidates - candidates[0], [self._seeds[e][episode] for episode in episodes])
+        seeds = [self._seeds[e][episode] for episode in episodes]
+        return Chunk(e, genomes, candidates - candidates[0], seeds, self._attributes[e])
 
     def _play_here(self) -> None:
         span, started = self._waiting.popleft(), time.perf_counter()
@@ -180,6 +185,8 @@ class Generations(Loop):
         }
         self._algorithm.take_generation(returns, findings)
         self.ticks += 1
+        if self.after_tick:
+            self.after_tick()
 
     def _log(self, env: Env, episodes: dict[str, np.ndarray]) -> None:
         bodies = episodes.pop("b")
@@ -189,4 +196,4 @@ class Generations(Loop):
                 "row": np.searchsorted(group.slots, bodies[in_group]),
                 "frame": np.full(in_group.sum(), env.clock.frame),
             }
-            group.assembler.episodes.append({name: column[in_group] for name, column in episodes.items()} | rows)
+            group.assembler.add_episodes({name: column[in_group] for name, column in episodes.items()} | rows)

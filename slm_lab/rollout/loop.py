@@ -1,6 +1,6 @@
 """The one loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from slm_lab.agent.agent import Agent
 from slm_lab.env.base import Env
@@ -23,6 +23,7 @@ class Loop:
         self.agents, self.envs = agents, envs
         self.ticks = 0
         self.busy: Env | None = None  # the environment that is stepping or resetting
+        self.after_tick: Callable[[], None] | None = None
         for env in envs:
             env.join(aeb_space)
         self._states = [(agent, aeb_space.state.for_agent(agent.a)) for agent in agents]
@@ -68,6 +69,11 @@ class Loop:
                 group.after_step()
         for agent in self.agents:
             agent.space_update()
+        if self.after_tick:
+            self.after_tick()
+
+    def set_env_attr(self, e: int, name: str, encoded: str) -> None:
+        self.envs[e].set_attr(name, encoded)
 
     def call(self) -> Call | None:
         """For a watchdog: the step or reset that is under way. One that someone watches may wait at a breakpoint."""

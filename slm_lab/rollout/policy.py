@@ -1,16 +1,21 @@
 """A saved policy, for use outside the lab."""
 
+import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from slm_lab.agent.agent import Agent
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.start import pick_bodies
+from slm_lab.compute.step import Batch
 from slm_lab.env.info import InfoReader
 from slm_lab.rollout.saved_agent import stand_in, unpack_agent
 from slm_lab.space.aeb_space import AEBSpace
@@ -18,10 +23,13 @@ from slm_lab.space.observations import MASK
 from slm_lab.space.seeds import stream
 from slm_lab.spec.errors import RunError, SpecError, show
 from slm_lab.storage.saved_run import SavedRun
+from slm_lab.storage.state import capture, restore
+
+Info = Mapping[str, Any] | None
 
 
 class Policy:
-    """One body's greedy policy. It keeps stacked frames and recurrent state: call `reset` between episodes."""
+    """One body's policy. It keeps stacked frames and recurrent state: call `reset` between episodes."""
 
     def __init__(
         self, saved: dict[str, Any], packed: dict[str, Any], index: int, live: Algorithm | None = None
@@ -41,23 +49,71 @@ class Policy:
         )
         self._info = InfoReader((), group.actions, packed["masked"], lives=False)
         self._fresh = True
+        self._actors: dict[bool, Any] = {}  # by whether they sample
+        self._draws, self._exploring = np.random.default_rng(), stream(0)
+        self._critic_carries: dict[str, Tensor] = {}
+
+    def seed(self, seed: int) -> None:
+        """Make the actions that are sampled from here on repeatable."""
+        self._draws = stream(seed, "sample")
 
     def reset(self, rng: np.random.Generator | None = None) -> None:
         """Start a new episode. With `rng` it explores in that one, as it did when it was saved."""
         self._fresh, greedy = True, rng is None
         if greedy != self._agent.greedy:
-            self._agent.greedy, self.group.actor = greedy, None
+            self._agent.greedy, self.group.actor, self._actors = greedy, None, {}
             if isinstance(self.learner, Learner):
                 self.learner.progress.frame = sys.maxsize  # past any random start
                 if self.learner.explore_var is not None:
                     self.learner.hyper.explore_var.fill_(self._source[0]["explore_var"])
-        self._agent.rng = rng or stream(0)
+        self._agent.rng = self._exploring = rng or stream(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy, self._source  # so that a worker can be sent one
 
-    def act(self, observation: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None) -> Any:
-        """An action that the environment accepts. An action mask comes from the observation, `info` or `mask`."""
+    def act(self, observation: Any, info: Info = None, *, mask: Any = None, sample: bool = False) -> Any:
+        """An action that the environment accepts: the best, or with `sample` one drawn from the policy.
+
+        An action mask comes from the observation, `info` or `mask`.
+        """
+        group = self.group
+        self._observe(observation, info, mask)
+        if sample != group.samples:
+            self._actors[group.samples] = group.actor
+            group.samples, group.actor = sample, self._actors.get(sample)
+        self._agent.rng = self._draws if sample else self._exploring
+        self._keep_critics_up()
+        self._agent.space_act(self._states)
+        group.after_act()
+        action = group.actions.decode_rows(group.single_rows.action.copy())[0]
+        return int(action) if isinstance(action, np.integer) else action
+
+    def probabilities(self, observation: Any, info: Info = None, *, mask: Any = None) -> Any:
+        """The chance of each action, as an array. Where an action is several discrete choices, a list of arrays."""
+        with self._looking_at(observation, info, mask) as batch:
+            choices = self.learner.probabilities(batch) if isinstance(self.learner, Learner) else None
+        if not choices:
+            raise TypeError(f"{self._name} has no probabilities for the actions of {self.action_space}")
+        return choices[0][0].numpy() if len(choices) == 1 else [choice[0].numpy() for choice in choices]
+
+    def value(self, observation: Any, info: Info = None, *, mask: Any = None) -> float:
+        """The discounted return that it expects from here, in the units of the environment's rewards."""
+        if self.group.global_states:
+            raise TypeError(f"{self._name}'s critic needs the global state, so an observation alone has no value")
+        with self._looking_at(observation, info, mask) as batch:
+            value = self.learner.state_value(batch) if isinstance(self.learner, Learner) else None
+        if value is None:
+            raise TypeError(f"{self._name} learns no value")
+        _, packed, index = self._source
+        if "reward_units" not in packed:
+            raise TypeError("a policy of run format 1 does not record the units of its values. Resume the run once.")
+        return float(value[0]) * (packed["reward_units"][index] or 1)
+
+    @property
+    def _name(self) -> str:
+        return self._source[0]["settings"]["name"]
+
+    def _observe(self, observation: Any, info: Info, mask: Any) -> None:
         group, rows = self.group, self.group.single_rows
         try:
             group.states.check(observation)
@@ -75,10 +131,44 @@ class Policy:
                 group.after_step()
         except RunError as error:
             raise ValueError(str(error)) from None
-        self._agent.space_act(self._states)
-        group.after_act()
-        action = group.actions.decode_rows(rows.action.copy())[0]
-        return int(action) if isinstance(action, np.integer) else action
+
+    @contextmanager
+    def _looking_at(self, observation: Any, info: Info, mask: Any) -> Iterator[Batch]:
+        """The batch on which it would act next. Afterwards, it remembers nothing of this observation."""
+        before, was_fresh = copy.deepcopy(capture(self.group)), self._fresh
+        try:
+            self._observe(observation, info, mask)
+            with torch.no_grad():
+                yield self._batch()
+        finally:
+            restore(self.group, before)
+            self._fresh = was_fresh
+
+    def _batch(self) -> Batch:
+        if not isinstance(self.learner, Learner):
+            return {}
+        assembler, batch = self.group.assembler, dict[str, Tensor]()
+        for net in self.learner.carriers:
+            key = f"next_{net.carry_key}"
+            left = self._critic_carries.get(key, assembler.held.get(key)) if assembler.length[0] else None
+            batch[net.carry_key] = torch.zeros(1, net.carry_size) if left is None else torch.as_tensor(left).clone()
+        return self.learner.reader.read(
+            batch | {key: torch.tensor(row) for key, row in self.group.rows.percept.items()}
+        )
+
+    def _keep_critics_up(self) -> None:
+        """A recurrent critic has to see every observation, for `value` to be right."""
+        learner = self.learner
+        if (
+            isinstance(learner, Learner)
+            and learner.carriers != learner.acting_carriers
+            and not self.group.global_states
+        ):
+            with torch.no_grad():
+                batch = self._batch()
+                for net in (net for net in learner.carriers if net not in learner.acting_carriers):
+                    net(batch)
+                    self._critic_carries[f"next_{net.carry_key}"] = batch[f"next_{net.carry_key}"]
 
 
 def load_policy(

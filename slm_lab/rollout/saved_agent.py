@@ -8,6 +8,7 @@ import torch
 
 from slm_lab.agent.agent import build_algorithm
 from slm_lab.agent.algorithm.base import Algorithm
+from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.composite.base import by_label
 from slm_lab.agent.context import Context
 from slm_lab.agent.settings import AgentSettings
@@ -49,6 +50,7 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
             "frames": group.states.frames,
             "normalize_obs": context.envs[group.e].normalize_obs,
             "normalize_reward": context.envs[group.e].normalize_reward,
+            "reward_units": [_reward_unit(algorithm, group, index) for index in range(len(group.slots))],
             "global_state": group.global_states and pack_space(group.global_states.space),
             "actions": pack_space(group.actions.space),
         }
@@ -58,6 +60,11 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
     first = context.groups[0]
     about = {"a": first.a, "settings": settings, "explore_var": algorithm.learner_of(first)[1].explore_var}
     return about | {"groups": groups, "weights": algorithm.weights()}
+
+
+def _reward_unit(algorithm: Algorithm, group: Group, index: int) -> float | None:
+    learner = algorithm.learner_of(group, index)[1]
+    return learner.trainer.rewards.unit(group.e) if isinstance(learner, Learner) else None
 
 
 def byte_scaling_of(packed: dict[str, Any]) -> ByteScaling:

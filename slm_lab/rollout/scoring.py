@@ -53,6 +53,7 @@ class Chunk(NamedTuple):
     genomes: Genomes
     who: np.ndarray
     seeds: list[int]
+    attributes: dict[str, str]  # that callbacks have set on the environment, encoded
 
 
 class Outcome(NamedTuple):
@@ -124,6 +125,8 @@ class _ChunkEvaluator(Evaluator):
 
     def score(self, chunk: Chunk) -> Outcome:
         loop, seated = self._dealt(chunk.seeds), self._kind.has_seats
+        for name, encoded in chunk.attributes.items():
+            loop.envs[0].set_attr(name, encoded)
         self._individuals.take(chunk, seated)
         played = self._play(loop, chunk.seeds[0], None)
         episodes = join(

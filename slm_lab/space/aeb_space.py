@@ -41,6 +41,8 @@ class AEBSpace:
         self._deferred: list[Group] | None = None
         for group in sorted(groups, key=lambda group: (group.a, group.e)):
             self.add(group)
+        if len(self._bodies) == 1:
+            self._bodies[0].group.is_alone = not self._bodies[0].group.has_lives
 
         self.state = self._volume(lambda group: group.rows.state)
         self.action = self._volume(lambda group: group.rows.action)

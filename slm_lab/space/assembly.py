@@ -4,6 +4,8 @@ A row's percept and decision are held from when it acts until it is next due or 
 up meanwhile. That one rule serves turn-taking, next-step autoreset, slower clocks, and births and deaths.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from slm_lab.space.rows import ORDINARY, Columns, Rows, join
@@ -28,6 +30,7 @@ class Assembler:
         self.total_reward = np.zeros(count)  # of the open episode
         self.length = np.zeros(count)
         self.episodes: list[Columns] = []  # finished, until someone takes them
+        self.listener: Callable[[Columns], None] | None = None  # is shown each block of them as it comes
         self._row = np.arange(first_row, first_row + count)
         self._ones = np.ones(count)
         self._ordinary = bytes(ORDINARY) * count
@@ -98,7 +101,7 @@ class Assembler:
 
     def end_episodes(self, ended: np.ndarray, frame: int) -> None:
         """Record the open episodes of these rows as over."""
-        self.episodes.append(
+        self.add_episodes(
             {
                 "row": ended,
                 "frame": np.full(len(ended), frame),
@@ -107,9 +110,15 @@ class Assembler:
                 "terminated": self.rows.terminated[ended],
                 "life": self.rows.life[ended],
                 "info": self.rows.final_info[ended],
+                "outcome": self.rows.outcome[ended],
             }
         )
-        self.total_reward[ended] = self.length[ended] = 0
+        self.total_reward[ended] = self.length[ended] = self.rows.outcome[ended] = 0
+
+    def add_episodes(self, block: Columns) -> None:
+        self.episodes.append(block)
+        if self.listener:
+            self.listener(block)
 
     def _bind(self) -> None:
         """Make room for each column. An agent adds its extras when it first acts."""

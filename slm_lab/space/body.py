@@ -18,9 +18,17 @@ class Body:
         self.seat = self.group.seats[index] if self.group.seats else None
 
     @property
+    def agent(self) -> Any:
+        return self.group.agent
+
+    @property
+    def env(self) -> Any:
+        return self.group.env
+
+    @property
     def memory(self) -> Any:
         """Bodies that share weights share their memory too."""
-        return self.group.memory_of and self.group.memory_of(self.index)
+        return self.agent and self.agent.memory_of(self.group, self.index)
 
     @property
     def train_df(self) -> "pd.DataFrame":

@@ -1,7 +1,7 @@
 """A group: the bodies of one agent in one environment that share spaces."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -21,8 +21,11 @@ class Group:
 
     saved = ("rows", "assembler", "stack", "decision", "loss", "explore_var")
     seats: Sequence[str] = ()  # the name of each body's seat, where it has one
-    memory_of: Callable[[int], Any] | None = None  # gives each body's memory, once an agent learns from it
+    agent: Any = None  # once it has been seated
+    env: Any = None
+    is_alone = False  # whether its one body is the only one in its space, and so needs no coordinates
     actor: Any = None  # what its agent acts with, kept here so that it goes when the group does
+    samples = False  # whether an agent that does not explore here still draws its actions from its policy
     has_lives = False  # whether `rows.life` tells the successive occupants of a slot apart
     mortal = False  # whether the end of an occupant's episode is the end of its life
     # Where its environment asks for it, the agent writes the log-probability of each choice here as it acts. It is no
@@ -116,5 +119,6 @@ class Group:
         else:
             body, copy = divmod(int(row), self.copies)
             place = f"body {(self.a, self.e, self.slots[body])}" + (f" ({self.seats[body]})" if self.seats else "")
-            place += f", copy {copy}" if self.copies > 1 else ""
-        return f"environment {self.e} ({self.env_name}), {place}, frame {self.clock.frame}"
+        copy_place = f"copy {copy}, " if row is not None and self.copies > 1 else ""
+        body_place = "" if self.is_alone else f"{place}, "
+        return f"environment {self.e} ({self.env_name}), {body_place}{copy_place}frame {self.clock.frame}"

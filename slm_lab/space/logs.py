@@ -1,12 +1,13 @@
 """Compact per-body logs, kept a group at a time. DataFrames are made from them on demand."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from slm_lab.space.group import Group
-from slm_lab.space.rows import Columns
+from slm_lab.space.rows import Columns, Outcome
+from slm_lab.spec.errors import SpecError, show
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,6 +31,26 @@ TRAIN_COLUMNS = (
     "length",
 )
 EVAL_COLUMNS = ("a", "e", "b", "frame", "episodes", "total_reward", "total_reward_std", "length", "opt_step", "wall_t")
+SUCCESS = "is_success"  # the key of `info` that is logged unasked
+
+
+def check_column_name(name: str, taken: Container[str] = ()) -> None:
+    """For a column that a user adds."""
+    if name in (*EPISODE_COLUMNS, *TRAIN_COLUMNS, *EVAL_COLUMNS, "life") or name in taken:
+        raise SpecError(f"there is already a column named {show(name)}")
+    if not name.strip() or name.lstrip()[0] in "=+-@":
+        raise SpecError(f"{show(name)} cannot head a column: a spreadsheet would not read it as text")
+
+
+def episode_metrics(episodes: Columns, info_keys: Sequence[str], has_success: bool = False) -> Columns:
+    """The user's own numbers for each episode, by name.
+
+    Once an environment is known to tell of success, an episode that does not tell of it has failed.
+    """
+    metrics = dict(zip(info_keys, episodes["info"].T, strict=False))
+    if has_success or episodes["outcome"].any():
+        metrics.setdefault(SUCCESS, (episodes["outcome"] == Outcome.SUCCEEDED).astype(float))
+    return metrics
 
 
 def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarray:
@@ -42,7 +63,14 @@ def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarra
 class GroupLog:
     """A block of rows, one per body, for each log point and each evaluation."""
 
-    saved = ("epi", "recent", "unreported", "longest")  # the blocks come back from the tables on disk
+    saved = (
+        "epi",
+        "recent",
+        "unreported",
+        "longest",
+        "successes",
+        "has_success",
+    )  # the blocks come back from the tables on disk
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -54,6 +82,8 @@ class GroupLog:
         self.recent = np.full((bodies, MOVING_AVERAGE_EPISODES), np.nan)  # a ring of each body's latest returns
         self._averaged = ("total_reward", "length", *group.info_keys)
         self.unreported = np.zeros((2, len(self._averaged), bodies))  # sums and counts since the last log point
+        self.successes = np.zeros(bodies)  # since the last log point
+        self.has_success = False  # whether any episode has told of its success
         self._aeb = {"a": np.full(bodies, group.a), "e": np.full(bodies, group.e), "b": np.array(group.slots)}
 
     def take_episodes(self) -> Columns | None:
@@ -68,6 +98,8 @@ class GroupLog:
             given = ~np.isnan(rows[name])
             np.add.at(self.unreported[0, index], body[given], rows[name][given])
             np.add.at(self.unreported[1, index], body[given], 1)
+        self.has_success |= bool(episodes["outcome"].any())
+        np.add.at(self.successes, body, episodes["outcome"] == Outcome.SUCCEEDED)
         order = np.argsort(body, kind="stable")
         rank = np.arange(len(body)) - np.searchsorted(body[order], body[order])
         places = (self.epi[body[order]] + rank) % MOVING_AVERAGE_EPISODES
@@ -83,7 +115,9 @@ class GroupLog:
         """Add a log point, with means over the episodes that `take_episodes` has seen since the last."""
         sums, counts = self.unreported
         means = dict(zip(self._averaged, sums / np.where(counts, counts, np.nan), strict=True))
-        self.unreported[...] = 0
+        if self.has_success:
+            means.setdefault(SUCCESS, self.successes / np.where(counts[0], counts[0], np.nan))
+        self.unreported[...] = self.successes[...] = 0
         remembered = np.where(self.epi, np.minimum(self.epi, MOVING_AVERAGE_EPISODES), np.nan)
         moving = np.nansum(self.recent, axis=1) / remembered
         self.train.append(self._block({**values, **means, "epi": self.epi, "total_reward_ma": moving}, TRAIN_COLUMNS))
@@ -96,7 +130,7 @@ class GroupLog:
         body = np.searchsorted(self.group.slots, episodes["b"])
         rows = self._episode_rows(episodes, body)
         bodies = len(self.epi)
-        means = {name: mean_by_body(body, rows[name], bodies) for name in self._averaged}
+        means = {name: mean_by_body(body, rows[name], bodies) for name in (*self._averaged, SUCCESS) if name in rows}
         spread = np.sqrt(mean_by_body(body, (rows["total_reward"] - means["total_reward"][body]) ** 2, bodies))
         scores = {"episodes": np.bincount(body, minlength=bodies), "total_reward_std": spread}
         self.eval.append(self._block({**values, **means, **scores}, EVAL_COLUMNS))
@@ -126,7 +160,7 @@ class GroupLog:
     def _episode_rows(self, episodes: Columns, body: np.ndarray) -> Columns:
         rows = {name: column[body] for name, column in self._aeb.items()}
         rows |= {name: episodes[name] for name in EPISODE_COLUMNS[3:]} | {"length": episodes["length"].astype(np.int64)}
-        return rows | dict(zip(self.group.info_keys, episodes["info"].T, strict=True))
+        return rows | episode_metrics(episodes, self.group.info_keys, self.has_success)
 
     def _block(self, values: Mapping[str, Any], leading: tuple[str, ...]) -> Columns:
         values = {**values, **self._aeb}

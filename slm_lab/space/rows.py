@@ -15,6 +15,12 @@ Extras = dict[str, tuple[tuple[int, ...], Any]]
 ORDINARY = (True, False, False, False)
 
 
+class Outcome:
+    """What an episode's last step says of its success."""
+
+    UNTOLD, FAILED, SUCCEEDED = range(3)
+
+
 class Rows:
     """One tick's data for some rows: one row per body and copy of the environment.
 
@@ -25,7 +31,8 @@ class Rows:
         due         whether the row is to act on `percept`
         terminated, truncated
         life_lost   the transition counts as terminated, but the episode goes on
-        info        the latest value of each `info_keys` entry in the row's episode; `final_info` as for `final`
+        info        the value so far of each `info_keys` entry in the row's episode; `final_info` as for `final`
+        outcome     an `Outcome`, where an episode has just ended
         life        which occupant the row's body has, where they change
 
     The agent writes `decision`: "action", and any extras such as "log_prob". It is read only for due rows.
@@ -41,7 +48,7 @@ class Rows:
         )
         self.state, self.action = self.percept["state"], self.decision["action"]
         self.reward, self.info, self.final_info = arrays["reward"], arrays["info"], arrays["final_info"]
-        self.flags, self.life = arrays["flags"], arrays["life"]
+        self.flags, self.life, self.outcome = arrays["flags"], arrays["life"], arrays["outcome"]
         self.due, self.terminated, self.truncated, self.life_lost = self.flags.T
 
     @classmethod
@@ -64,6 +71,7 @@ class Rows:
             "final_info": ((infos,), np.float64),
             "lives": ((), np.int64),
             "life": ((), np.int64),
+            "outcome": ((), np.int8),
             "flags": ((len(ORDINARY),), np.bool_),
         }
         return cls({name: zeros((count, *shape), dtype) for name, (shape, dtype) in layout.items()})

@@ -9,12 +9,14 @@ from typing import Any
 
 from slm_lab.spec.errors import SpecError, show, suggest, under
 from slm_lab.spec.syntax import check_depth, parse_text
+from slm_lab.spec.yaml_syntax import parse_yaml
 
 MAX_FILE_BYTES = 1_000_000
+SUFFIXES = (".json", ".yaml", ".yml")
 
 
 class _Block(dict[str, Any]):
-    """A JSON object that remembers its repeated keys, so that they fail one spec and not the whole file."""
+    """An object that remembers its repeated keys, so that they fail one spec and not the whole file."""
 
     def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
         pairs = list(pairs)
@@ -36,7 +38,7 @@ def find_spec_file(file: str | Path) -> Path:
     shipped = {candidate.name: candidate for candidate in shipped_folder().glob("*.json")}
     if path.parent in (Path(), Path("spec")) and path.name in shipped:
         return shipped[path.name]
-    beside = (str(candidate) for candidate in path.parent.glob("*.json"))
+    beside = (str(candidate) for candidate in path.parent.glob("*") if candidate.suffix.lower() in SUFFIXES)
     raise SpecError(f"no such spec file. {suggest(str(path), [*beside, *shipped])}")
 
 
@@ -45,14 +47,17 @@ def read_spec_file(file: str | Path, recorded: bool = False) -> _Block:
     path = find_spec_file(file)
     if path.stat().st_size > MAX_FILE_BYTES and not recorded:
         raise SpecError(f"the file is over the limit of {MAX_FILE_BYTES:,} bytes")
+    is_yaml = path.suffix.lower() in SUFFIXES[1:]
     try:
-        specs = parse_text(path.read_text(json.detect_encoding(path.read_bytes())), _Block)
+        specs = (parse_yaml if is_yaml else parse_text)(path.read_text(json.detect_encoding(path.read_bytes())), _Block)
     except UnicodeError:
         raise SpecError("the file is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise SpecError(f"cannot read the file: {error.strerror}") from None
     if not isinstance(specs, _Block) or (isinstance(specs.get("env"), dict | list) and "agent" in specs):
         raise SpecError('a spec file maps names to specs: {"my_spec": {"agent": ..., "env": ...}}')
+    for name in [name for name in specs if is_yaml and name.startswith("_")]:  # these only hold anchors
+        del specs[name]
     return specs
 
 

@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import json5
+import pydash
 
 from slm_lab.spec.errors import Key, SpecError, show
 
@@ -115,13 +116,12 @@ def apply_overrides(spec: dict[str, Any], overrides: Iterable[tuple[str, Any]]) 
         if keys[0] in ("agent", "env") and len(keys) > 1:
             keys = _address_entry(spec, keys)
             keys = _into_kwargs(spec, keys)
-        block: Any = spec
-        for depth in range(len(keys) - 1):
-            key = _key_into(block, keys, depth)
-            if isinstance(block, dict) and block.get(key) is None:
-                block[key] = {}
-            block = block[key]
-        block[_key_into(block, keys, len(keys) - 1)] = _mapped(value, lambda leaf: leaf)
+        steps: list[Hashable] = []
+        for depth in range(len(keys)):
+            if steps and pydash.get(spec, steps) is None:
+                pydash.set_(spec, steps, {})
+            steps.append(_key_into(pydash.get(spec, steps) if steps else spec, keys, depth))
+        pydash.set_(spec, steps, _mapped(value, lambda leaf: leaf))
     return spec
 
 
@@ -140,9 +140,8 @@ def _address_entry(spec: dict[str, Any], keys: list[str]) -> list[str]:
 
 def _into_kwargs(spec: dict[str, Any], keys: list[str]) -> list[str]:
     """A constructor's argument may stand beside the lab's keys or in `kwargs`. Set it where it already is."""
-    entry, depth = spec.get(keys[0]), 1
-    if isinstance(entry, list):
-        entry, depth = entry[int(keys[1])] if int(keys[1]) < len(entry) else None, 2
+    depth = 2 if isinstance(spec.get(keys[0]), list) else 1
+    entry = pydash.get(spec, ".".join(keys[:depth]))
     if keys[0] != "env" or not isinstance(entry, dict) or len(keys) <= depth or keys[depth] in entry:
         return keys
     is_argument = isinstance(entry.get("kwargs"), dict) and keys[depth] in entry["kwargs"]

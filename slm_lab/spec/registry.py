@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from slm_lab.spec.credentials import named_strings
 from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.given import GIVEN, given_objects
 from slm_lab.spec.settings import Settings
 
 Component = TypeVar("Component")
@@ -26,6 +27,8 @@ def import_user_module(name: str) -> ModuleType:
     """Import a module that a spec names. The current folder is importable."""
     if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
         raise SpecError(f"{show(name)} is not a module name. Write package.module, with no path and no .py.")
+    if name == GIVEN:
+        return ModuleType(GIVEN)
     top = name.partition(".")[0]
     # Only where it is needed, since the current folder may be a run from elsewhere.
     if str(Path.cwd()) not in sys.path and top not in sys.modules and not importlib.util.find_spec(top):
@@ -50,6 +53,13 @@ def import_record_modules(blocks: Any) -> None:
 def import_object(reference: str) -> Any:
     """The object that `package.module:name` refers to."""
     module_name, _, name = reference.partition(":")
+    if reference in given_objects():
+        return given_objects()[reference]
+    if module_name == GIVEN:
+        raise SpecError(
+            f"{name} was given as a Python object, which a spec cannot hold. Give it again, as in "
+            "slm_lab.open_run(folder, env=...), or name it here as module:name."
+        )
     module = import_user_module(module_name)
     if not hasattr(module, name):
         if module_name == "__main__":

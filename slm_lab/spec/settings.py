@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from slm_lab.spec.errors import Key, SpecError, show, suggest
+from slm_lab.spec.other_names import lab_key_advice
 from slm_lab.spec.values import encode
 
 
@@ -70,7 +71,7 @@ class Settings(BaseModel):
         if cls.model_config["extra"] == "forbid":
             for key in block:
                 if key not in cls.model_fields:
-                    raise SpecError(f"unknown key. {suggest(str(key), cls.model_fields)}", key)
+                    raise SpecError(f"unknown key. {lab_key_advice(key) or suggest(str(key), cls.model_fields)}", key)
         return block
 
     @classmethod
@@ -104,6 +105,26 @@ class Settings(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return self.model_copy(update=changes)
+
+
+class NamedCall(Settings):
+    """A name alone, or an object with the name and arguments."""
+
+    name: str
+    """What to build."""
+    kwargs: Arguments = {}
+    """Its arguments. They may also stand beside `name`."""
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @classmethod
+    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
+        if "kwargs" in block:
+            return block
+        named = {"name": block.pop("name")} if "name" in block else {}
+        return named | {"kwargs": block}
 
 
 def _listed(value: Any) -> Any:

@@ -10,7 +10,7 @@ import json5
 from slm_lab.spec.errors import Key, SpecError
 
 MAX_DEPTH = 32
-_TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
+TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 _TOKEN = re.compile(
     r"""(?P<string>"(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)|//[^\n\r\u2028\u2029]*|/\*.*?(?:\*/|\Z)|(?P<variable>\$\{(?:env:)?\w+\})""",
@@ -37,7 +37,7 @@ def parse_text(text: str, make_object: Callable[[Iterable[tuple[str, Any]]], Any
         except json.JSONDecodeError:
             return json5.loads(_TOKEN.sub(_checked, text), object_pairs_hook=make_object)
     except RecursionError:
-        raise SpecError(f"the file {_TOO_DEEP}") from None
+        raise SpecError(f"the file {TOO_DEEP}") from None
     except SpecError:
         raise
     except ValueError as error:
@@ -47,7 +47,7 @@ def parse_text(text: str, make_object: Callable[[Iterable[tuple[str, Any]]], Any
 def check_depth(value: Any, *path: Key) -> None:
     if isinstance(value, dict | list):
         if len(path) >= MAX_DEPTH:
-            raise SpecError(_TOO_DEEP, *path[:4])
+            raise SpecError(TOO_DEEP, *path[:4])
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             check_depth(item, *path, key)
 

@@ -62,6 +62,12 @@ def as_json(value: Any) -> bytes:
     return json.dumps(value, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
+def as_text_cell(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe marks it as text."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", cell) else cell
+
+
 def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pydash
+
 from slm_lab.spec.credentials import named_strings
 from slm_lab.spec.errors import SpecError, from_source, show, suggest
 from slm_lab.spec.files import pick_spec, read_spec_file
@@ -58,6 +60,13 @@ class SavedRun:
             ranked = [int(row["trial"]) for row in csv.DictReader(file)]
         return next((trial for trial in ranked if trial in started), min(started, default=0))
 
+    @property
+    def best_trials(self) -> list[int]:
+        """Where a search spans environments, the best settings have a trial in each."""
+        count = len(self.summary.get("search", {}).get("environments", ())) or 1
+        first, started = self.best_trial // count * count, {entry["trial"] for entry in self.summary["sessions"]}
+        return [trial for trial in range(first, first + count) if trial in started or count == 1]
+
     def spec_file(self, trial: int = 0) -> Path:
         """The file with the spec that a trial ran."""
         return (self.path / f"t{int(trial)}" if self.is_search else self.path) / "spec.json"
@@ -67,6 +76,10 @@ class SavedRun:
         entries = self.summary["sessions"]
         if not entries:
             raise SpecError(f"{self.path} has no session yet")
+        if trial is None and len(self.best_trials) > 1:
+            names = self.summary["search"]["environments"]
+            choices = ", ".join(f"{number} for {names[number % len(names)]}" for number in self.best_trials)
+            raise SpecError(f"{self.path} spans environments. Pick a trial. Its best settings have {choices}.")
         trial = self.best_trial if trial is None else trial
         if session is None and any(entry["trial"] == trial and not has_failed(entry) for entry in entries):
             entries = [entry for entry in entries if not has_failed(entry)]
@@ -76,6 +89,11 @@ class SavedRun:
             if not entries:
                 raise SpecError(f"{self.path} has no {kind} {wanted}. It has {show(numbers)}.")
         return entries
+
+    def headline(self, trial: int | None = None) -> list[dict[str, Any]]:
+        """The entries that speak for a trial. Fresh seeds go first, as those on which it won a search flatter it."""
+        entries = self.sessions(trial)
+        return [entry for entry in entries if entry.get("confirmation")] or entries
 
     def best_session(self, trial: int | None = None, session: int | None = None) -> dict[str, Any]:
         return max(self.sessions(trial, session), key=_score)
@@ -95,12 +113,14 @@ class SavedRun:
         self._require_trusted_policy(policy, self.spec_file(entry["trial"]))
         return policy | {"checkpoint": chosen}
 
-    def spec_blocks(self, file: Path) -> tuple[str, dict[str, Any]]:
-        """The name and the blocks of one of its recorded specs."""
+    def spec_blocks(self, file: Path, trains: bool = True) -> tuple[str, dict[str, Any]]:
+        """The name and the blocks of one of its recorded specs. Only what `trains` has callbacks."""
         with from_source(str(file)):
             specs = read_spec_file(file, recorded=True)
             name = next(iter(specs), "")
             blocks = pick_spec(specs, name)
+        if not trains:
+            pydash.unset(blocks, "meta.callbacks")
         if not (self.trust or is_signed(file)):
             require_harmless(blocks, self.path)
         return name, blocks
@@ -113,6 +133,10 @@ class SavedRun:
                 {text for _, text in named_strings(self.spec_blocks(spec_file)[1])} if is_signed(spec_file) else set()
             )
             require_harmless(named, self.path, signed_names)
+
+
+def is_return(objective: str) -> bool:
+    return objective in ("total_reward", "eval_return")
 
 
 def has_failed(entry: dict[str, Any]) -> bool:

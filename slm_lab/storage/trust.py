@@ -36,8 +36,13 @@ _PARTS = {
     ("slm_lab.agent.algorithm.base", "Algorithm"),
     ("slm_lab.agent.memory.base", "Memory"),
     ("slm_lab.agent.net.base", "Net"),
+    ("slm_lab.experiment.session.callback", "Callback"),
 }
 _FOR_UNITY = re.compile(r"unity|slm_lab\.env\.unity\..*")
+_NAMING = re.compile(
+    rb'"[^"\n]*[^"\s]:[^"\n]*"|unity|arc_file|"(wrappers|callbacks)": (\[\s*[^\]\s]|["{])|"ray_address": "'
+    rb'|"trust": true|\$\{'
+)
 _BUILDING_OTHERS = re.compile(r"(.*[:.])?(GymV2\dEnvironment-v\d|GymV2\dCompatibilityV\d|RecordVideo)")
 
 
@@ -80,8 +85,12 @@ def _actions(blocks: Any, run: Path, chosen: Container[str]) -> Iterator[tuple[t
             yield path, "put a name together from parts"
         if reads_variables(text):
             yield path, "read one of your environment variables"
+        if "arc_file" in keys:
+            yield path, f"read the file {text}"
         if "ray_address" in keys:
             yield path, f"send work to the Ray cluster at {text}"
+        if (anywhere or "callbacks" in keys) and text in ("wandb", "mlflow"):
+            yield path, f"send results to {text}"
         if (anywhere or "kind" in keys) and _FOR_UNITY.fullmatch(text):
             yield path, "start a Unity player"
         if _BUILDING_OTHERS.fullmatch(text):
@@ -166,9 +175,7 @@ def _is_for_environments(package: str) -> bool:
 
 def _names_anything(data: bytes) -> bool:
     """Most specs name no code, and need no key."""
-    return bool(
-        re.search(rb'"[^"\n]*[^"\s]:[^"\n]*"|unity|"wrappers": \[\s*[^\]\s]|"ray_address": "|"trust": true|\$\{', data)
-    )
+    return bool(_NAMING.search(data))
 
 
 def _signature_path(path: Path) -> Path:

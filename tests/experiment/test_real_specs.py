@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import slm_lab
-from slm_lab.spec.files import read_spec_file
+from slm_lab.spec.files import SUFFIXES, read_spec_file
 from tests.support import ROOT
 
 SAMPLES = Path(os.environ.get("SLM_LAB_SAMPLES", ROOT.parent / "shared" / "samples" / "slm-lab-specs"))
@@ -18,14 +18,14 @@ REFUSALS = (
     "no longer has",
     "unknown environment",
     '"GlobalAdam"',
-    '"LinearToMin"',
+    "playground",
 )
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="set SLM_LAB_SAMPLES to a folder of SLM Lab 4 and 5 specs")
 def test_a_real_spec_loads_or_is_refused_for_a_stated_reason():
     loaded = 0
-    for file in SAMPLES.glob("**/*.json"):
+    for file in (file for file in SAMPLES.glob("**/*") if file.suffix in SUFFIXES):
         for name, blocks in read_spec_file(file).items():
             variables = {} if "spec_params" in blocks else {"env": "ALE/Pong-v5", "max_frame": 1000}
             try:

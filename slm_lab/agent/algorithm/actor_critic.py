@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from slm_lab.agent.algorithm.advantage import (
@@ -92,6 +93,9 @@ class ActorCritic(Learner):
 
     def value_of(self, batch: Batch) -> Tensor:
         return self.critic(batch)
+
+    def state_value(self, batch: Batch) -> Tensor:
+        return torch.as_tensor(self.value_scale.to_returns(self.value_of(batch).numpy()))
 
     def learn(self) -> None:
         rollout = Rollout(self, self.sample())

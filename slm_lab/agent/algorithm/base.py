@@ -185,6 +185,7 @@ ALGORITHMS = Registry(
     "algorithm",
     Algorithm,
     {
+        "A2C": "slm_lab.agent.algorithm.actor_critic:ActorCritic",
         "ACKTR": "slm_lab.agent.algorithm.acktr:ACKTR",
         "ActorCritic": "slm_lab.agent.algorithm.actor_critic:ActorCritic",
         "BehaviorCloning": "slm_lab.agent.algorithm.cloning:BehaviorCloning",
@@ -199,6 +200,7 @@ ALGORITHMS = Registry(
         "PPO": "slm_lab.agent.algorithm.ppo:PPO",
         "Random": "slm_lab.agent.algorithm.random:Random",
         "Reinforce": "slm_lab.agent.algorithm.reinforce:Reinforce",
+        "SAC": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "SARSA": "slm_lab.agent.algorithm.sarsa:SARSA",
         "SoftActorCritic": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "TD3": "slm_lab.agent.algorithm.td3:TD3",

@@ -52,6 +52,9 @@ class DQN(Learner):
         action = choose(self.q(batch), batch.get("mask"), self.settings.action_policy, self.hyper.explore_var, noise)
         return {"action": action}
 
+    def state_value(self, batch: Batch) -> Tensor:
+        return only_legal(self.q(batch), batch.get("mask")).amax(1)
+
     def learn(self) -> None:
         for batch in self.batches():
             self.optimize(batch)

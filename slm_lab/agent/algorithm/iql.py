@@ -74,6 +74,9 @@ class IQL(Learner):
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         return {"action": self.actor(batch).sample(noise)}
 
+    def state_value(self, batch: Batch) -> Tensor:
+        return self.value(batch)
+
     def learn(self) -> None:
         self.optimize(self.sample())
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.blocks import AgentBlocks, LearnerSettings
 from slm_lab.agent.context import Context
+from slm_lab.agent.distributions import choice_probabilities
 from slm_lab.agent.memory.base import MEMORIES, Memory
 from slm_lab.agent.net.base import NETS, Net
-from slm_lab.agent.net.heads import Centralized
+from slm_lab.agent.net.heads import Centralized, PolicyNet
 from slm_lab.agent.normalize import EPSILON_OF_FORMAT_1, StateReader
 from slm_lab.agent.schedules import Hyper
 from slm_lab.agent.training.progress import Progress
@@ -85,6 +86,15 @@ class Learner(Algorithm):
     def learn(self) -> None:
         """Make batches from `self.sample()` or `self.batches()`, and pass them to `self.optimize`."""
         raise NotImplementedError
+
+    def probabilities(self, batch: Batch) -> list[Tensor] | None:
+        """For a saved policy: the chance of each action [N, n] in each discrete choice, if it has chances."""
+        actor = getattr(self, "actor", None)
+        return choice_probabilities(actor(batch)) if isinstance(actor, PolicyNet) else None
+
+    def state_value(self, batch: Batch) -> Tensor | None:
+        """For a saved policy: the discounted return [N] that it expects, in the units of the rewards that it learns."""
+        return None
 
     def ready(self) -> bool:
         """Whether to `learn` now. It is asked once a tick."""

@@ -102,6 +102,9 @@ class PPO(Learner):
     def value_of(self, batch: Batch) -> Tensor:
         return self.critic(batch)
 
+    def state_value(self, batch: Batch) -> Tensor:
+        return torch.as_tensor(self.value_scale.to_returns(self.value_of(batch).numpy()))
+
     def learn(self) -> None:
         settings, rollout = self.settings, Rollout(self, self.sample())
         outputs = rollout.values_and_next_values(self.value_of)

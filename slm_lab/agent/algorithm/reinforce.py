@@ -6,9 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from slm_lab.agent.algorithm.learner import TARGET_KEYS, Learner, LearnerSettings
-from slm_lab.agent.blocks import AgentBlocks
 from slm_lab.agent.context import Context
-from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.heads import PolicyNet
 from slm_lab.agent.returns import (
     discounted_sum,
@@ -16,13 +14,12 @@ from slm_lab.agent.returns import (
 from slm_lab.agent.rollouts import Rollout
 from slm_lab.agent.schedules import Hyper, Schedule
 from slm_lab.compute.step import Batch
-from slm_lab.spec.errors import SpecError
 from slm_lab.spec.settings import Count, NonNegative
 
 
 class ReinforceSettings(LearnerSettings):
     training_frequency: Count = 4
-    """Episodes in an update."""
+    """Episodes in an update. With OnPolicyBatchReplay, steps of each copy."""
     center_return: bool = True
     """Subtract the update's mean return, as a baseline."""
     entropy_coef_spec: Schedule = Schedule.constant(0.0)
@@ -41,7 +38,7 @@ class ReinforceHyper(Hyper):
 
 
 class Reinforce(Learner):
-    """It has no critic to bootstrap from, so a return ends at a truncation too."""
+    """It has no critic to bootstrap from, so a return ends at a truncation too, and at the end of a batch."""
 
     Settings = ReinforceSettings
     settings: ReinforceSettings
@@ -59,12 +56,6 @@ class Reinforce(Learner):
         self.actor = PolicyNet(self.make_net(), context.actions)
         self.make_optimizer(self.actor)
         self.noise_size = self.actor.outputs
-
-    @classmethod
-    def check_settings(cls, agent: AgentBlocks) -> None:
-        if not MEMORIES.find(agent.memory_settings.name).whole_episodes:
-            raise SpecError("Reinforce needs whole episodes. Use OnPolicyReplay, or ActorCritic.", "memory", "name")
-        super().check_settings(agent)
 
     def act(self, batch: Batch, noise: Tensor | None) -> Batch:
         return {"action": self.actor(batch).sample(noise)}

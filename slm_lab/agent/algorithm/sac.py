@@ -85,6 +85,14 @@ class SoftActorCritic(Learner):
         logits = only_legal(self.actor(batch), batch.get("mask"))
         return {"action": logits.argmax(1) if noise is None else pick(logits, noise)}
 
+    def probabilities(self, batch: Batch) -> list[Tensor] | None:
+        return [self.draw(batch, None)[1].exp()] if self.discrete else None
+
+    def state_value(self, batch: Batch) -> Tensor:
+        """It includes the entropy bonus of later steps."""
+        action, log_prob = self.draw(batch, None)
+        return self.expected(self.critics(batch["state"], action).amin(0), log_prob)
+
     def draw(self, batch: Batch, normal: Tensor | None) -> tuple[Tensor | None, Tensor]:
         """A continuous action [N, d] and its log-density [N]; or None, and the log-probability of each choice."""
         if self.discrete:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from slm_lab.agent.algorithm.learner import TARGET_KEYS, Learner, LearnerSettings
 from slm_lab.agent.context import Context
+from slm_lab.agent.distributions import only_legal
 from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
 from slm_lab.agent.net.heads import QNet
 from slm_lab.agent.returns import (
@@ -58,6 +59,9 @@ class SARSA(Learner):
 
     def action_for(self, batch: Batch) -> Tensor:
         return self.act(batch, batch["noise"])["action"][:, None]
+
+    def state_value(self, batch: Batch) -> Tensor:
+        return only_legal(self.q(batch), batch.get("mask")).amax(1)
 
     def learn(self) -> None:
         settings, rollout = self.settings, Rollout(self, self.sample())

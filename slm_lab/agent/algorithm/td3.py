@@ -69,6 +69,9 @@ class TD3(Learner):
         action = self.actor(batch)
         return {"action": action if noise is None else (action + self.hyper.explore_var * gaussian(noise)).clamp(-1, 1)}
 
+    def state_value(self, batch: Batch) -> Tensor:
+        return self.critics(batch["state"], self.actor(batch)).amin(0)
+
     def learn(self) -> None:
         for batch in self.batches():
             normal = draw_normal(self.rng, batch["action"].shape)

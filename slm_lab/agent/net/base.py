@@ -49,8 +49,8 @@ class NetSettings(ScheduledSettings):
     optim_spec: OptimSpec = {"name": "Adam"}  # type: ignore[assignment]
     """An optimiser of `torch.optim`: its `name`, `lr` and other arguments."""
     lr_scheduler_spec: LRSchedulerSpec = None
-    """`LinearToZero` (at `frame`, by default `max_frame`), `LinearByAge` (at `age`, but no lower than `min_lr`), or
-    one of `torch.optim.lr_scheduler`. Steps count frames."""
+    """`LinearToZero` (at `frame`, by default `max_frame`), `LinearToMin` (the same, to `min_factor` of the rate),
+    `LinearByAge` (at `age`, but no lower than `min_lr`), or one of `torch.optim.lr_scheduler`. Steps count frames."""
     loss_spec: LossSettings = {"name": "MSELoss"}  # type: ignore[assignment]
     """The loss between a value and its target: its `name` in `torch.nn`, and its arguments."""
     clip_grad_val: Positive | None = None
@@ -158,6 +158,7 @@ NETS = Registry(
         "HydraMLPNet": "slm_lab.agent.net.hydra:HydraMLPNet",
         "MLPNet": "slm_lab.agent.net.mlp:MLPNet",
         "RecurrentNet": "slm_lab.agent.net.recurrent:RecurrentNet",
+        "TorchArcNet": "slm_lab.agent.net.torcharc:TorchArcNet",
     },
     key="type",
 )

@@ -24,7 +24,9 @@ class Actor:
         self._learner, self._steps, self._group = learner, steps, group
         self._carriers = learner.acting_carriers if greedy else learner.carriers
         widths = {net.carry_key: net.carry_size for net in self._carriers}
-        widths |= {} if greedy else {"noise": learner.noise_size}
+        # With an explore_var, as in DQN and TD3, noise is no part of the policy that is learned.
+        if not greedy or (group.samples and "explore_var" not in learner.hyper.scheduled):
+            widths["noise"] = learner.noise_size
         blanks = {name: np.zeros((len(group.rows), width), np.float32) for name, width in widths.items()}
         training = any(group.clock is clock for clock in learner.context.clocks)
         compiler = learner.context.compiler

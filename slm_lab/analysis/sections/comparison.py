@@ -15,6 +15,7 @@ from slm_lab.analysis.plots import COLORS, MAX_PANELS, add_legend, draw_baseline
 from slm_lab.analysis.run import Run, select
 from slm_lab.analysis.sections.learning import ACROSS_SEEDS
 from slm_lab.analysis.sections.scores import SCORE_COLUMNS, score_cells, seed_caution
+from slm_lab.spec.given import plain_name
 
 MAX_ROWS = 100
 DASHES = ("-", "--", ":", "-.")
@@ -30,24 +31,25 @@ class Side:
 
     @property
     def env(self) -> str:
-        return str(self.run.block("env", self.pair[1])["name"])
+        return plain_name(self.run.evaluated_env(self.pair[1])["name"])
 
     @property
     def rules(self) -> dict[str, object]:
         """Settings that can change a return, though they leave the environment what it is."""
-        env = self.run.block("env", self.pair[1])
-        limit = self.run.trial_spec.get("meta", {}).get("eval_max_t")
+        env, meta = self.run.evaluated_env(self.pair[1]), self.run.trial_spec.get("meta", {})
         return {f"env.{key}": env.get(key) for key in ("max_frame", "max_generation", "max_t", "wrappers")} | {
-            "meta.eval_max_t": limit
+            "meta.eval_max_t": meta.get("eval_max_t"),
+            "meta.eval_policy": meta.get("eval_policy", "greedy"),
         }
 
 
-def comparison(run: Run, others: Sequence[Run]) -> Iterator[Block]:
+def comparison(run: Run, others: Sequence[Run], is_all: bool) -> Iterator[Block]:
+    """If this `is_all` that compares the runs, it names those that it leaves out."""
     if not others:
         return
     contests = _contests(run, others)
     met = {side.run for sides in contests for side in sides}
-    for other in (other for other in others if other not in met):
+    for other in (other for other in others if is_all and other not in met):
         reason = "it has no score in an environment of this run (the same name, kwargs and seats)"
         yield Note(f"{other.path.resolve().name} is not compared: {reason}.", warning=True)
     if not contests:
@@ -77,7 +79,7 @@ def _contests(run: Run, others: Sequence[Run]) -> list[list[Side]]:
     groups = defaultdict(list)
     for position, compared in enumerate([run, *others], start=1):
         for a, e in (pair for pair in compared.pairs if len(compared.scores(*pair))):
-            env = compared.block("env", e)
+            env = compared.evaluated_env(e)
             game = [env["name"], env.get("kind", "gymnasium"), env.get("kwargs") or {}, compared.seats(a, e)]
             name = f"{position}. {compared.path.resolve().name}" + f", {compared.label(a, e)}" * (
                 len(compared.pairs) > 1

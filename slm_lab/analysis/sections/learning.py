@@ -23,7 +23,8 @@ def learning(run: Run) -> Iterator[Block]:
     if run.headline_evaluations.empty and run.headline_training.empty:
         return
     titles: dict[tuple[int, ...], str] = {pair: run.label(*pair) for pair in run.pairs[:MAX_PANELS]}
-    caption = "Evaluation is greedy; training returns include exploration. " + ACROSS_SEEDS * (len(run.headline) > 1)
+    play = "draws from the policy" if run.trial_spec.get("meta", {}).get("eval_policy") == "sample" else "is greedy"
+    caption = f"Evaluation {play}; training returns include exploration. " + ACROSS_SEEDS * (len(run.headline) > 1)
     yield Plot("learning_curve", caption, lambda: _draw(run, titles, 2 if len(titles) <= 4 else 3))
     yield from first_of(MAX_PANELS, len(run.pairs), "pairs of agent and environment")
 

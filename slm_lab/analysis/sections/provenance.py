@@ -14,7 +14,7 @@ MAX_SPEC_LENGTH = 50_000
 def remarks(run: Run, key: Literal["caveats", "diagnoses"]) -> Iterator[Block]:
     """The first of each kind, with the sessions that have one of that kind."""
     by_kind: dict[str, list[Entry]] = {}
-    for entry in run.headline:
+    for entry in run.sessions if run.spans_environments else run.headline:
         for kind in entry.get(key, {}):
             by_kind.setdefault(kind, []).append(entry)
     for kind, entries in by_kind.items():
@@ -23,6 +23,7 @@ def remarks(run: Run, key: Literal["caveats", "diagnoses"]) -> Iterator[Block]:
 
 
 def sessions(run: Run) -> Iterator[Block]:
+    entries = run.sessions if run.spans_environments else run.trial_sessions
     rows = [
         [
             f"t{entry['trial']}/s{entry['session']}",
@@ -33,11 +34,11 @@ def sessions(run: Run) -> Iterator[Block]:
                 for key in ("frames", "updates", "train_seconds")
             ),
         ]
-        for entry in run.trial_sessions[:MAX_SESSIONS]
+        for entry in entries[:MAX_SESSIONS]
     ]
     if rows:
         yield Table(["Session", "Status", "Seed", "Frames", "Updates", "Seconds of training"], rows, (0, 1))
-        yield from first_of(MAX_SESSIONS, len(run.trial_sessions), "sessions")
+        yield from first_of(MAX_SESSIONS, len(entries), "sessions")
 
 
 def spec(run: Run) -> Iterator[Block]:

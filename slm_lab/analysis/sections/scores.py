@@ -13,7 +13,7 @@ from slm_lab.analysis.sections import ecology
 from slm_lab.analysis.tables import METRICS
 
 MAX_PAIRS = 50
-FEW_SEEDS = 4  # up to here, the bootstrap interval of an interquartile mean is the range of the seeds
+FEW_SEEDS = 4  # up to here, a bootstrap interval is about the range of the seeds
 ENOUGH_SEEDS = 10
 SCORE_COLUMNS = ["Seeds", "Return", "95% interval", "Range of seeds", "Random play"]
 
@@ -22,6 +22,8 @@ def scores(run: Run) -> Iterator[Block]:
     if (status := run.summary.get("status")) != "finished":
         state = {"running": "has not finished", "interrupted": "was interrupted"}.get(str(status), "failed")
         yield Note(f"This run {state}. {clipped(run.summary.get('error') or '', 2000)}", warning=True)
+    if run.spans_environments:
+        return
     if ecology.is_ecology(run):
         yield from ecology.scores(run)
         return
@@ -85,13 +87,24 @@ def _tiles(run: Run, a: int, e: int) -> list[Tile]:
     tiles = [Tile(f"Return of {run.label(a, e)}", score, detail)]
     if math.isfinite(run.random_return(a, e)):
         tiles.append(Tile("Random play", random, "measured return"))
+    if (best := _best_score(run)) is not None:
+        tiles.append(Tile("Best checkpoint", number(best), "the policy that eval@ and load_policy use"))
     tiles.append(Tile("Seeds", seeds, f"returns from {extent}" if count > 1 else f"seed {run.headline[0]['seed']}"))
     frames, seconds = (np.mean([entry.get(key) or 0 for entry in run.headline]) for key in ("frames", "train_seconds"))
     return [*tiles, Tile("Frames a seed", number(float(frames)), f"{seconds:,.1f} s of training")] if frames else tiles
 
 
+def _best_score(run: Run) -> float | None:
+    """That of each seed's best policy, where that is not always its last."""
+    kept = [entry for entry in run.headline if "best" in entry]
+    differs = any(entry["best"]["frame"] != entry["frames"] for entry in kept)
+    return interquartile_mean([entry["best"]["score"] for entry in kept]) if differs else None
+
+
 def _explanation(run: Run, seeds: int) -> str:
     parts = ["The return is that of the latest evaluation" + ", as the interquartile mean across seeds" * (seeds > 1)]
+    if (best := _best_score(run)) is not None:
+        parts.append(f"The best checkpoint scored {number(best)}, which is a little high for being the best of many")
     if run.headline_scores.duplicated(["session", "a", "e"]).any():
         parts.append("An agent's bodies in one environment are averaged within each seed")
     if run.search and run.headline[0].get("confirmation"):

@@ -25,7 +25,13 @@ def search(run: Run) -> Iterator[Block]:
     states = ", ".join(f"{count} {state}" for state, count in trials["state"].value_counts().items())
     tiles = [Tile("Trials", str(len(trials)), states)]
     named = run.search.get("best_trial") is not None
-    for best in trials[trials["trial"] == run.trial].dropna(subset="value").to_dict("records"):
+    if run.spans_environments and named:
+        leaders = ", ".join(map(str, run.saved.best_trials))
+        tiles.insert(
+            0, Tile("Best on all environments", number(run.search["best_value"]), f"normalised IQM of trials {leaders}")
+        )
+    leading = trials[trials["trial"] == run.trial].dropna(subset="value")
+    for best in () if run.spans_environments else leading.to_dict("records"):
         leader = [Tile("Best trial" if named else "Leading trial", f"no. {run.trial}", f"to {direction} {objective}")]
         if np.isfinite(best["confirmed_value"]):
             leader.append(Tile("On fresh seeds", number(best["confirmed_value"]), f"mean {objective}"))
@@ -36,7 +42,13 @@ def search(run: Run) -> Iterator[Block]:
 
     names = _parameter_names(run)
     results = ["trial", "state", "value", "confirmed_value", "sessions", "frames"]
-    columns = [*results[:4], *names, *results[4:], *["error"] * bool((trials["error"] != "").any())]
+    columns = [
+        *results[:4],
+        *["normalized_score"] * run.spans_environments,
+        *names,
+        *results[4:],
+        *["error"] * bool((trials["error"] != "").any()),
+    ]
     rows = [[_cell(cell) for cell in row] for row in trials[columns][:MAX_TRIALS].to_numpy()]
     headings = [name if name in names else name.replace("_", " ").capitalize() for name in columns]
     yield Table(headings, rows, text_columns=[columns.index(name) for name in ("state", "error") if name in columns])
@@ -46,14 +58,24 @@ def search(run: Run) -> Iterator[Block]:
 def parameters(run: Run) -> Iterator[Block]:
     if not run.search or run.trials["value"].isna().all():
         return
+    trials, objective, direction = run.trials, run.search["objective"], run.search["direction"]
+    if run.spans_environments:  # a setting counts once, with its score over them all
+        trials = trials[trials["trial"] % len(run.search["environments"]) == 0].reset_index(drop=True)
+        trials = trials.assign(value=trials["normalized_score"])
+        trials = trials.assign(
+            state=trials["state"].mask(trials["value"].isna() & (trials["state"] == "complete"), "failed")
+        )
+        objective, direction = "normalised IQM", "maximize"
     logs = run.search.get("log_scale", [])
-    searched = [read_parameter(run.trials[name], name in logs) for name in _parameter_names(run)]
-    if shares := variance_shares(run.trials, searched):
+    names = [name for name in _parameter_names(run) if name not in run.search.get("env_parameters", ())]
+    if not (searched := [read_parameter(trials[name], name in logs) for name in names]):
+        return
+    if shares := variance_shares(trials, searched):
         caption = (
             "Importance: the share of the variance across the grid that each parameter explains alone. The rest comes "
             "from their interactions and from noise."
         )
-    elif shares := importances(run.trials, searched, run.search["direction"]):
+    elif shares := importances(trials, searched, direction):
         caption = (
             "Importance (PED-ANOVA): how far the best quarter of the trials differs from all of them in each "
             "parameter. Pruned and failed trials rank last. With a few dozen trials it is a rough guide."
@@ -69,8 +91,7 @@ def parameters(run: Run) -> Iterator[Block]:
         "Each trial's value against each parameter, and in the order of the search. A bar is the mean of the complete "
         "trials with that choice. Failed trials have no value, and are marked along the axis."
     )
-    objective = run.search["objective"]
-    yield Plot("effects", caption, lambda: _draw_effects(run, shown, objective))
+    yield Plot("effects", caption, lambda: _draw_effects(trials, run.saved.best_trials[0], shown, objective))
     yield from first_of(len(shown), len(searched), "parameters")
 
 
@@ -97,8 +118,7 @@ def _draw_importance(shares: dict[str, float]) -> Figure:
     return figure
 
 
-def _draw_effects(run: Run, searched: Sequence[Parameter], objective: str) -> Figure:
-    trials = run.trials
+def _draw_effects(trials: pd.DataFrame, best: int, searched: Sequence[Parameter], objective: str) -> Figure:
     shown = [*searched, Parameter("trial", trials["trial"], None, False)]
     figure, grid = panels([parameter.name for parameter in shown], 3, legend=1)
     for axes, parameter in zip(grid, shown, strict=True):
@@ -118,7 +138,7 @@ def _draw_effects(run: Run, searched: Sequence[Parameter], objective: str) -> Fi
         marks: dict[str, tuple[pd.Series, str, str, float]] = {
             "complete": (trials["state"] == "complete", "o", COLORS[0], 4.5),
             "pruned": (trials["state"] == "pruned", "v", GREY, 4.5),
-            f"trial {run.trial}": (trials["trial"] == run.trial, "*", COLORS[1], 12),
+            f"trial {best}": (trials["trial"] == best, "*", COLORS[1], 12),
         }
         for label, (chosen, marker, color, size) in marks.items():
             if chosen.any():

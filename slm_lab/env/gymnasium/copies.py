@@ -39,7 +39,7 @@ class Blueprint:
         return ATARI_ANCHOR_STEPS if is_atari(self.factory.source) else ANCHOR_STEPS
 
     def allocate(self, zeros: Allocator = np.zeros) -> Rows:
-        return Rows.allocate(self.count, self.states, self.actions, self.info.extras, len(self.info.keys), zeros)
+        return Rows.allocate(self.count, self.states, self.actions, self.info.extras, self.info.width, zeros)
 
     def stepper(self, rows: Rows, start: int, stop: int, render_mode: str | None = None, given: Any = None) -> "Copies":
         return Copies(self, rows, start, stop, render_mode, given)
@@ -156,6 +156,10 @@ class Copies:
         for copy, attributes in zip(self.copies, carried[self._start :], strict=False):
             copy.take_carried(attributes, digests)
 
+    def set_attr(self, name: str, encoded: str) -> None:
+        for copy in self.copies:
+            copy.changes.make(copy.env, self._tape.ticks, name, encoded)
+
     def first_env(self) -> Any:
         return self.copies[0].env
 
@@ -168,8 +172,9 @@ class Copies:
 
     def _replay_row(self, row: int, track: dict[str, Any]) -> bool:
         """Play a copy's actions since its mark, and say whether the rewards and the last state are the saved ones."""
-        env = self.copies[row].env
+        env, changes = self.copies[row].env, self.copies[row].changes
         observation, _ = self._anchor(row, track["anchor"], {})
+        changes.repeat_after(env, track["anchor"])
         played = zip(self.plan.actions.decode_rows(track["actions"]), track["rewards"], strict=True)
         for tick, (action, paid) in enumerate(played, start=track["anchor"] + 1):
             observation, reward, terminated, truncated, _ = env.step(action)
@@ -177,6 +182,7 @@ class Copies:
                 return False
             if terminated or truncated:
                 observation, _ = self._anchor(row, tick, {}) if self._is_anchor_due(row, tick) else env.reset()
+            changes.repeat_after(env, tick)
         self.plan.states.write(self.rows.state, row, observation)
         return zlib.crc32(self.rows.state[row].tobytes()) == track["seen"]
 
@@ -200,8 +206,7 @@ class Copies:
             rows.final["state"][row] = rows.state[row]
         else:
             plan.states.write(rows.final["state"], row, observation)
-        if plan.info.needed:
-            plan.info.read_final(info, rows, row)
+        plan.info.read_final(info, rows, row)
         if plan.one_episode:
             rows.due[row] = False
             self._playing = [entry for entry in self._playing if entry[0] != row]

@@ -14,12 +14,13 @@ from gymnasium.vector import VectorEnv
 from slm_lab.env.arguments import check_arguments, is_gymnasiums
 from slm_lab.env.gymnasium import atari
 from slm_lab.env.gymnasium.ale_internals import remember_loads
-from slm_lab.env.gymnasium.lookup import find_env
+from slm_lab.env.gymnasium.lookup import ADD_KIND, find_env
 from slm_lab.env.gymnasium.masks import vector_with_masks, with_masks
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.registrations import WorkerRegistrations, package_of
 from slm_lab.spec.credentials import reads_variables, with_variables
 from slm_lab.spec.errors import Key, SpecError, under
+from slm_lab.spec.given import given_objects
 
 _EXTRAS = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco": "mujoco"}
 # `gymnasium.make` takes these itself.
@@ -81,7 +82,8 @@ class Factory:
         with under("kwargs"):
             check_arguments(self.name, constructor, registered | built_in | ({"num_envs": 1} if self._sized else {}))
         # Gymnasium's own environments keep nothing through a seeded reset, so their attributes need not be followed.
-        self.tracked = bool(settings.wrappers) or package_of(self._entry) not in ("gymnasium", "ale_py")
+        is_stock = package_of(self._entry) in ("gymnasium", "ale_py") and settings.name not in given_objects()
+        self.tracked = bool(settings.wrappers) or not is_stock
         self.wrappers = []
         for index, wrapper in enumerate(settings.wrappers):
             with under("wrappers", index):
@@ -117,7 +119,7 @@ class Factory:
     def _dressed(self, env: Any) -> gymnasium.Env:
         """A new copy in its wrappers."""
         if type(env).__module__.startswith("pettingzoo") or hasattr(env, "possible_agents"):
-            raise SpecError(f'{self.name} is a PettingZoo environment. Add "kind": "pettingzoo".', "name")
+            raise SpecError(f"{self.name} is a PettingZoo environment. {ADD_KIND}", "name")
         if not isinstance(env, gymnasium.Env):
             raise SpecError(f"{self.name} gave a {type(env).__name__}, not a gymnasium.Env", "name")
         for key in ("observation_space", "action_space"):

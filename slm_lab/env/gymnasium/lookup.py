@@ -11,12 +11,17 @@ from gymnasium.envs.registration import EnvSpec
 
 from slm_lab.env.gymnasium.atari import looks_like_atari
 from slm_lab.spec.errors import SpecError, nearest, show
+from slm_lab.spec.given import given_objects
 from slm_lab.spec.registry import import_object, import_user_module
+
+ADD_KIND = 'Add "kind": "pettingzoo".'
 
 
 def find_env(name: str) -> EnvSpec | Callable[..., Any]:
     """The registry entry, class or factory that a spec's `env.name` means."""
     module_name, _, key = name.rpartition(":")
+    if name in given_objects():
+        return given_objects()[name]
     if module_name:
         module = import_user_module(module_name)
         if key.isidentifier() and (hasattr(module, key) or key not in gymnasium.registry):
@@ -29,7 +34,7 @@ def find_env(name: str) -> EnvSpec | Callable[..., Any]:
     if key in gymnasium.registry and not _is_tombstone(gymnasium.registry[key]):
         return gymnasium.registry[key]
     if key.split("/")[0] in ("mpe", "classic", "butterfly", "sisl", "atari"):
-        raise SpecError(f'{key} looks like a PettingZoo id. Add "kind": "pettingzoo".')
+        raise SpecError(f"{key} looks like a PettingZoo id. {ADD_KIND}")
     if successor := _successor(key):
         fix = f"--set env.name={name.removesuffix(key)}{successor}"
         raise SpecError(f"Gymnasium no longer has {show(key)}, or never had. Use {fix}")

@@ -13,8 +13,9 @@ from slm_lab.env.gymnasium.lookup import find_env
 from slm_lab.env.registrations import STOCK_PACKAGES, package_of
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.given import given_objects
 from slm_lab.spec.registry import import_object
-from slm_lab.spec.settings import Arguments, Settings
+from slm_lab.spec.settings import Arguments, NamedCall
 
 # Each copy of these would keep statistics of its own, and evaluation others again.
 _REPLACED = {
@@ -24,24 +25,13 @@ _REPLACED = {
 }
 
 
-class WrapperSettings(Settings):
+class WrapperSettings(NamedCall):
     """A wrapper's name alone, or an object with its name and arguments."""
 
     name: str
     """A class of `gymnasium.wrappers`, `module:Class` or `module.Class`."""
     kwargs: Arguments = {}
     """Its arguments after the environment. They may also stand beside `name`."""
-
-    @classmethod
-    def shorthand(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-    @classmethod
-    def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
-        if "kwargs" in block:
-            return block
-        named = {"name": block.pop("name")} if "name" in block else {}
-        return named | {"kwargs": block}
 
     def find(self) -> Any:
         module, _, name = self.name.rpartition(":" if ":" in self.name else ".")
@@ -86,7 +76,9 @@ class GymnasiumSettings(SteppedSettings):
         source = find_env(self.name)
         entry = getattr(source, "entry_point", None) or getattr(source, "vector_entry_point", source)
         modules = [wrapper.name if set(wrapper.name) & set(":.") else "gymnasium" for wrapper in self.wrappers]
-        return all(package_of(code) in STOCK_PACKAGES for code in (entry, *modules))
+        return self.name not in given_objects() and all(
+            package_of(code) in STOCK_PACKAGES for code in (entry, *modules)
+        )
 
     @property
     def sets_own_copies(self) -> bool:

@@ -9,10 +9,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from slm_lab.env.base import Resumption
+from slm_lab.env.changes import AttributeChanges
 from slm_lab.env.findings import Findings
 from slm_lab.env.gymnasium.copies import Blueprint
 from slm_lab.env.info import as_reward, is_missing_at_end
 from slm_lab.env.tape import MAX_STEPS, Tape
+from slm_lab.space.logs import SUCCESS
 from slm_lab.space.rows import ORDINARY, Rows
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import SpecError
@@ -43,8 +45,10 @@ class Vector:
         self.plan, self.rows, self.env, self._borrowed = plan, rows, env, borrowed
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._resetting = 0  # how many rows will spend the next tick on a reset
+        self._changes = AttributeChanges()
 
     def reset(self, seed: int) -> None:
+        self._changes.move_start()
         self.rows.flags[:] = ORDINARY
         self._resetting = 0
         self.rows.info[:] = np.nan
@@ -93,6 +97,9 @@ class Vector:
     def take_carried(self, carried: list[Any]) -> None:
         pass
 
+    def set_attr(self, name: str, encoded: str) -> None:
+        self._changes.make(self.env, 0, name, encoded)
+
     def first_env(self) -> VectorEnv:
         return self.env
 
@@ -110,7 +117,7 @@ class Vector:
             self.plan.info.read(row_info(info, row), self.rows, row)
 
     def _read_final(self, rows: np.ndarray, info: dict[str, Any]) -> None:
-        for row in rows if self.plan.info.needed else ():
+        for row in rows if self.plan.info.needed or SUCCESS in info else ():
             self.plan.info.read_final(row_info(info, row), self.rows, row)
 
 
@@ -121,9 +128,12 @@ class CartPoleVector(Vector):
 
     def tracks(self) -> list[dict[str, Any]]:
         env = self.env.unwrapped
-        return [{name: getattr(env, name) for name in self._STATE} | {"rng": env.np_random, "due": self.rows.due}]
+        rest = {"rng": env.np_random, "due": self.rows.due, "changes": self._changes}
+        return [{name: getattr(env, name) for name in self._STATE} | rest]
 
     def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
+        self._changes = AttributeChanges(tracks[0]["changes"])
+        self._changes.repeat_all(self.env)
         self.reset(seed)
         for name in self._STATE:
             setattr(self.env.unwrapped, name, tracks[0][name].copy())
@@ -186,31 +196,43 @@ class ReplayedVector(Vector):
             self._anchor(ended & (tape.ticks - tape.anchors >= self.plan.anchor_steps), tape.ticks)
         return frames
 
+    def set_attr(self, name: str, encoded: str) -> None:
+        self._changes.make(self.env, self._tape.ticks, name, encoded)
+
     def tracks(self) -> list[dict[str, Any]]:
         states = zip(self._tape.tracks(), self.rows.state, strict=True)
-        return [track | {"seen": zlib.crc32(state.tobytes())} for track, state in states]
+        first, *others = (track | {"seen": zlib.crc32(state.tobytes())} for track, state in states)
+        return [first | {"changes": self._changes}, *others]
 
     def replay(self, seed: int, tracks: list[dict[str, Any]], findings: Findings) -> list[Resumption]:
+        changes = AttributeChanges(tracks[0]["changes"])
+        changes.repeat_earlier(self.env)
         self.reset(seed)
-        if not (recorded := self._tape.load(tracks)):
-            return [Resumption(False, "it has played too long to replay")]
+        self._changes, recorded = changes, self._tape.load(tracks)
         try:
-            if self._repeats(tracks, recorded):
+            if recorded and self._repeats(tracks, recorded):
                 return [Resumption(True)]
         except Exception:  # the same actions may be illegal in an episode that went another way
             log.debug("A replay failed", exc_info=True)
-        return [Resumption(False, "it did not repeat itself in a replay")]
+        changes.repeat_all(self.env)
+        return [
+            Resumption(
+                False, "it did not repeat itself in a replay" if recorded else "it has played too long to replay"
+            )
+        ]
 
     def _repeats(self, tracks: list[dict[str, Any]], recorded: tuple[np.ndarray, np.ndarray]) -> bool:
         anchors, first = self._tape.anchors.copy(), int(self._tape.anchors.min())
         if first:
             self._anchor(anchors == first, first)
+        self._changes.repeat_after(self.env, first)
         for tick, (actions, rewards) in enumerate(zip(*recorded, strict=True), start=first):
             self.rows.action[...] = actions  # a row whose anchor is still to come plays something meaningless
             Vector.step(self)
             if (self.rows.reward != rewards)[anchors <= tick].any():
                 return False
             self._anchor(anchors == tick + 1, tick + 1)
+            self._changes.repeat_after(self.env, tick + 1)
         seen = [zlib.crc32(state.tobytes()) for state in self.rows.state]
         return seen == [track["seen"] for track in tracks]
 

@@ -166,6 +166,10 @@ class Games:
     def deal(self, seeds: list[int]) -> None:
         """A game goes by the seed of its reset."""
 
+    def set_attr(self, name: str, encoded: str) -> None:
+        for copy in self._copies:
+            copy.changes.make(copy.env, self._ticks, name, encoded)
+
     def first_env(self) -> Any:
         return self._copies[0].env
 
@@ -183,6 +187,7 @@ class Games:
         """Play a copy's actions since its mark, and say whether the rewards and the last states are the saved ones."""
         game, played, earned = copy.game, io.BytesIO(track["actions"].tobytes()), 0.0
         self._anchor(copy, track["anchor"], {})
+        copy.changes.repeat_after(copy.env, track["anchor"])
         for tick in range(track["anchor"] + 1, track["ticks"] + 1):
             actions = []
             for news in game.due:
@@ -195,6 +200,7 @@ class Games:
                 self._anchor(copy, tick, {})
             elif not game.due:
                 game.begin()
+            copy.changes.repeat_after(copy.env, tick)
         return (repr(earned), self._seen(game)) == (track["earned"], track["seen"])
 
     def _mine(self, column: np.ndarray) -> np.ndarray:
@@ -255,7 +261,7 @@ class Games:
                 masks += [] if news.mask is None else [news.mask]
                 masks += [info[MASK]] if kind.reads_info and MASK in info else []
                 info = {**info, MASK: masks[0] if len(masks) == 1 else kind.join_masks(masks)}
-        if kind.info.needed:
+        if kind.info.needed or over:
             (kind.info.read_final if over else kind.info.read)(info, rows, row)
         kind.info.check_step(info)
 

@@ -36,7 +36,7 @@ class Kind:
     def allocate(self, count: int, zeros: Allocator = np.zeros) -> Rows:
         whole = self.global_states
         extras: Extras = self.info.extras | ({"global_state": (whole.shape, whole.dtype)} if whole else {})
-        return Rows.allocate(count, self.states, self.actions, extras, len(self.info.keys), zeros)
+        return Rows.allocate(count, self.states, self.actions, extras, self.info.width, zeros)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from slm_lab.env.registrations import STOCK_PACKAGES, WorkerRegistrations, packa
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.spec.credentials import with_variables
 from slm_lab.spec.errors import SpecError, nearest, show, under
+from slm_lab.spec.given import given_objects
 from slm_lab.spec.registry import import_object, import_user_module
 
 _EXTRA = 'needs an extra: pip install ".[pettingzoo]"'
@@ -39,7 +40,7 @@ class PettingZooSettings(SteppedSettings):
     @property
     def is_stock(self) -> bool:
         with under("name"):
-            return package_of(_find(self.name, self.api)[0]) in STOCK_PACKAGES
+            return self.name not in given_objects() and package_of(_find(self.name, self.api)[0]) in STOCK_PACKAGES
 
 
 class Factory:
@@ -75,7 +76,7 @@ def _registered(name: str) -> dict[str, Any]:
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
     module_name, _, key = name.rpartition(":")
-    if module_name and hasattr(import_user_module(module_name), key):
+    if name in given_objects() or (module_name and hasattr(import_user_module(module_name), key)):
         return {}
     if key.startswith("mpe/"):
         with contextlib.suppress(ImportError):

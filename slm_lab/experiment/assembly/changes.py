@@ -3,8 +3,9 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from typing import Any
+
+import pydash
 
 from slm_lab.agent.net.base import TRAINING_KEYS
 from slm_lab.env.settings import ReadingSettings
@@ -24,7 +25,17 @@ _FREE_SEARCH_KEYS = (
     *("max_trial", "leaders", "leader_sessions", "pruner"),
     *("workers", "executor", "ray_address", "checkpoint_frequency", "tensorboard"),
 )
-_INHERITED = ("seed", "threads", "log_frequency", "eval_frequency", "compile", "compile_from", "trace", "format")
+_INHERITED = (
+    "seed",
+    "threads",
+    "log_frequency",
+    "eval_frequency",
+    "compile",
+    "compile_from",
+    "trace",
+    "format",
+    "eval_policy",
+)
 _INHERITED_ENV_KEYS = ("mask_sources", "scale_bytes")
 
 
@@ -60,14 +71,10 @@ def with_critics(overrides: Mapping[str, Any], earlier: Spec) -> dict[str, Any]:
     for path, value in overrides.items():
         if found := re.fullmatch(r"agent\.(?:(\d+)\.)?net\.(.+)", path):
             agent = agents[min(int(found[1] or 0), len(agents) - 1)]
-            actors, critics = (_look_up(agent[role], found[2].split(".")) for role in ("net", "critic_net"))
+            actors, critics = (pydash.get(agent[role], found[2]) for role in ("net", "critic_net"))
             if agent["critic_net"] and actors == critics:
                 followed[path.replace(".net.", ".critic_net.", 1)] = value
     return followed | dict(overrides)
-
-
-def _look_up(block: Any, keys: list[str]) -> Any:
-    return reduce(lambda inner, key: inner.get(key) if isinstance(inner, dict) else None, keys, block)
 
 
 def check_changes(earlier: Spec, spec: Spec, resolved: bool) -> bool:

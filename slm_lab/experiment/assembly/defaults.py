@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
+import pydash
+
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS
@@ -81,8 +83,7 @@ def inherit_choices(spec: Spec, earlier: Spec) -> Spec:
         if (family := _family(agent)) and agent.algorithm.name == old.algorithm.name:
             recorded = old.to_plain()
             paths = [path for path in _tuned_paths(family) if _is_open(agent, family, path)]
-            places = {path: path.split(".") for path in paths}
-            values = {path: recorded[block][key] for path, (block, key) in places.items() if key in recorded[block]}
+            values = {path: pydash.get(recorded, path) for path in paths if pydash.has(recorded, path)}
             agents[a] = _with_values(agent, values)
     return spec.replace(env=envs, agent=agents)
 
@@ -184,8 +185,7 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
         return agent
     nested: dict[str, dict[str, Any]] = {}
     for path, value in values.items():
-        block, key = path.split(".")
-        nested.setdefault(block, {})[key] = value
+        pydash.set_(nested, path, value)
     blocks = {block: with_defaults(keys, agent.as_written.get(block) or {}) for block, keys in nested.items()}
     return AgentSettings.parse(agent.as_written | blocks)
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-_META_KEYS_OF_1 = {"eval_budget": None, "defaults": "classic", "compile_from": 0}
+import numpy as np
+
+_META_KEYS_OF_1 = {"eval_budget": None, "defaults": "classic", "compile_from": 0, "eval_policy": "greedy"}
 # What each kind of environment did in format 1.
 _ENV_KEYS_OF_1: dict[str, dict[str, Any]] = {
     "gymnasium": {"mask_sources": ["info"], "scale_bytes": "all", "isolation": "none"},
@@ -29,8 +31,11 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     state["training"] |= {
         "caveats": {"texts": {}, "device": ""},
         "evaluators": [{"carried": []} for _ in state["envs"]],
+        "callbacks": [],
+        "stopped_with": None,
     }
-    state["session"]["loop"]["carried"] = []
+    state["training"]["journal"]["recorded"] = {}
+    state["session"]["loop"] |= {"carried": [], "attributes": [{} for _ in state["envs"]]}
     state["session"]["compiler"] = {"python_values": {}, "changing": {}}
     for agent in state["session"]["agents"]:
         algorithm = agent["algorithm"]
@@ -38,11 +43,20 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
             cohort["pending"] = cohort.pop("inbox")
         for learner in algorithm["members"].values() if "members" in algorithm else [algorithm]:
             _gather_trainer(learner["parts"])
-    for _, _, log in state["session"]["aeb_space"]:
-        log["longest"] = 0
+    for _, group, log in state["session"]["aeb_space"]:
+        log |= {"longest": 0, "successes": np.zeros(len(log["epi"])), "has_success": False}
+        _add_outcomes(group)
     for track in (track for env in state["envs"] for track in env.get("tracks", ())):
-        track |= {"anchored_at": track.get("anchor"), "carried": None}
+        track |= {"anchored_at": track.get("anchor"), "carried": None, "changes": None}
     return state
+
+
+def _add_outcomes(part: Any) -> None:
+    """To each set of rows, and to each block of episodes, in a group's state."""
+    if isinstance(part, dict) and "life" in part:
+        part["outcome"] = np.zeros(len(part["life"]), np.int8)
+    for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        _add_outcomes(inner)
 
 
 def _gather_trainer(parts: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from slm_lab.experiment.assembly.objective import Objective, Pruner
 from slm_lab.spec.errors import SpecError, under
-from slm_lab.spec.settings import Count, Positive, Real, Settings, Whole, either
+from slm_lab.spec.settings import AS_LIST, Count, NamedCall, Positive, Real, Settings, Whole, either
 from slm_lab.storage.archive import FORMAT
 
 
@@ -24,7 +24,8 @@ class MetaSettings(Settings):
     pruner: Pruner | None = None
     """Stop a search's poor trials early."""
     leaders: Whole = 3
-    """How many of a search's best trials run again on fresh seeds, before a winner is named."""
+    """How many of a search's best trials run again on fresh seeds, before a winner is named. By default
+    none do in a pure grid that spans environments."""
     leader_sessions: Annotated[Count, Field(le=10_000)] | None = None
     """How many fresh seeds each leader gets. By default `max_session`, and 5 at least."""
     log_frequency: Count | None = None
@@ -45,6 +46,10 @@ class MetaSettings(Settings):
     eval_budget: Annotated[Positive | Literal["auto"] | None, either("a positive number, or null")] = "auto"
     """The steps that an evaluation or the baseline may take, for each frame between two evaluations. By default 0.5,
     or where `eval_episodes` is given, null: every episode is played."""
+    eval_policy: Literal["auto", "greedy", "sample"] = "auto"
+    """Whether evaluation takes a policy's likeliest action, or draws one from it. `auto` is greedy."""
+    callbacks: Annotated[list[NamedCall], AS_LIST] = []
+    """Each is `module:Class`, `wandb` or `mlflow`, or an object with that `name` and [its arguments](callbacks.md)."""
     stop_return: Real | None = None
     """Stop once the evaluation of every body that learns reaches this."""
     checkpoint_frequency: Count | None = None

@@ -56,6 +56,7 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         eval_frequency=None if generations else _eval_frequency(spec, max_frame),
         eval_generations=generations,
         eval_episodes=meta.eval_episodes,
+        eval_policy="greedy" if meta.eval_policy == "auto" else meta.eval_policy,
         eval_budget=(eval_budget := _eval_budget(spec)),
         eval_max_t=meta.eval_max_t or _eval_max_t(spec, eval_budget),
         threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores(), torch.get_num_threads()),
@@ -129,7 +130,8 @@ def _eval_budget(spec: Spec) -> float | None:
 def _eval_max_t(spec: Spec, eval_budget: float | None) -> int | None:
     """None where it has to follow the budget and the length of training's episodes."""
     follows = eval_budget and spec.meta.stop_return is None  # a goal is one for whole episodes
-    limits = [(fixed_limit(env) or 0) if follows else (env.step_limit() or EVAL_MAX_T) for env in spec.env]
+    envs = [env.for_evaluation() for env in spec.env]
+    limits = [(fixed_limit(env) or 0) if follows else (env.step_limit() or EVAL_MAX_T) for env in envs]
     return max(limits) if all(limits) else None
 
 

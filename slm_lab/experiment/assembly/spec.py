@@ -1,5 +1,6 @@
 """The assembled spec."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from slm_lab.agent.settings import AgentSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
+from slm_lab.env.held_out import held_out_block
 from slm_lab.experiment.assembly.formats import upgrade_spec
 from slm_lab.experiment.assembly.meta import MetaSettings
 from slm_lab.experiment.assembly.vocabulary import Translation
@@ -199,11 +201,43 @@ def load_run_spec(
     run: SavedRun, trial: int | None = None, overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()
 ) -> Spec:
     """The spec that a run has recorded: its own, or that of one trial."""
+    return make_spec(*_recorded(run, trial, trains=True), overrides)
+
+
+def load_playback_spec(
+    run: SavedRun,
+    trial: int,
+    overrides: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+    held_out: bool = True,
+    lacking: Mapping[str, Any] | None = None,
+) -> Spec:
+    """A trial's spec for playing its policies, without its callbacks.
+
+    With `held_out`, each environment is evaluation's, and an override of one of its keys wins over its `eval`.
+    `lacking` gives again the values of keys that the recorded spec could not hold.
+    """
+    (blocks, name, source), changes = _recorded(run, trial, trains=False), dict(overrides)
+    if any(re.fullmatch(r"env\.(\d+\.)?(name|max_t|eval|eval\.(name|max_t))", path) for path in changes):
+        changes = {"meta.eval_max_t": None} | changes  # the recorded one was the earlier environment's limit
+    with from_source(source):
+        of_eval = [path for path in changes if held_out and re.match(r"env\.(\d+\.)?eval(\.|$)", path)]
+        blocks = apply_overrides(blocks, [*(lacking or {}).items(), *((path, changes.pop(path)) for path in of_eval)])
+        envs = blocks.get("env")
+        blocks["env"] = envs = envs if isinstance(envs, list) else [envs]
+        for e, env in enumerate(envs):
+            if held_out and isinstance(env, dict) and isinstance(env.get("eval"), dict) and env["eval"]:
+                with under("env", "eval"):
+                    envs[e] = held_out_block(env, ENV_KINDS.find(env.get("kind", "gymnasium")).Settings.model_fields)
+    return make_spec(blocks, name, source, changes)
+
+
+def _recorded(run: SavedRun, trial: int | None, trains: bool) -> tuple[dict[str, Any], str, str]:
+    """The blocks, the name and the source of a recorded spec."""
     file = run.path / "spec.json" if trial is None else run.spec_file(trial)
-    name, blocks = run.spec_blocks(file)
+    name, blocks = run.spec_blocks(file, trains)
     if isinstance(meta := blocks.setdefault("meta", {}), dict):
         meta.setdefault("format", 1)  # which did not have this key
-    return make_spec(blocks, name, f"{file}, spec {name}", overrides)
+    return blocks, name, f"{file}, spec {name}"
 
 
 def make_spec(

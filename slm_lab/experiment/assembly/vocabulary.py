@@ -7,6 +7,7 @@ from typing import Any
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.net.base import NETS
 from slm_lab.agent.net.recurrent import SEQ_LEN
 from slm_lab.space.layout import BodySettings
 from slm_lab.spec.errors import Key, SpecError, show, under
@@ -19,7 +20,6 @@ _LACKING = {
     "SIL": "(self-imitation learning). Use ActorCritic",
     "PPOSIL": "(self-imitation learning). Use PPO",
     "OnPolicyCrossEntropy": "(the cross-entropy method). Use OnPolicyReplay",
-    "TorchArcNet": "(nets from TorchArc). Use MLPNet or ConvNet, or your own net as module:Class",
 }
 # The critics of SoftActorCritic are built from the actor's kind of net.
 _PLAIN_NETS = {"QMLPNet": "MLPNet", "QConvNet": "ConvNet"}
@@ -29,6 +29,24 @@ _FITTING_PDTYPES = (
     *("Normal", "MultivariateNormal"),
 )
 _NULL_FOR_DEFAULT = ("loss_spec", "optim_spec", "polyak_coef", "update_type", "update_frequency")
+# SLM Lab reads only the keys that a component has, so its specs carry those of other components too.
+_ALGORITHM_KEYS = (
+    *("lam", "clip_eps_spec", "entropy_coef_spec", "val_loss_coef", "policy_loss_coef", "center_return"),
+    *("time_horizon", "minibatch_size", "training_epoch", "training_iter", "training_batch_iter"),
+    *("training_start_step", "num_step_returns"),
+)
+_NET_KEYS = (
+    *("hid_layers", "fc_hid_layers", "conv_hid_layers", "rnn_hidden_size", "rnn_num_layers", "seq_len", "cell_type"),
+    *("bidirectional", "batch_norm", "out_layer_activation", "cuda_id"),
+)
+_MEMORY_KEYS = ("alpha", "epsilon", "sil_replay_name", "batch_size", "max_size", "use_cer")
+_SELF_IMITATION_KEYS = ("sil_policy_loss_coef", "sil_val_loss_coef")
+
+
+def _is_hollow(block: Any) -> bool:
+    """Whether it holds nothing but empty blocks."""
+    parts = block.values() if isinstance(block, dict) else block
+    return block is None or (isinstance(block, dict | list) and all(map(_is_hollow, parts)))
 
 
 def _copied(value: Any) -> Any:
@@ -52,7 +70,9 @@ class Translation:
         self.blocks = _copied(blocks)
         self.idle: list[tuple[Key, ...]] = []
         self._drop(self.blocks, (), "spec_params")
-        _drop_nulls(self.blocks, "search")
+        self._left_over: list[tuple[Key, ...]] = []  # dropped too, but no sign that the spec is SLM Lab's
+        if _is_hollow(self.blocks.get("search")) and "__" not in str(self.blocks.get("search")):
+            self.blocks.pop("search", None)
         if isinstance(meta := self.blocks.get("meta"), dict):
             if meta.get("distributed"):
                 fix = "Use --set meta.distributed=false, and env.num_envs for more copies."
@@ -79,9 +99,14 @@ class Translation:
             self._envs = homes.get(a, [])
             with under("agent", a):
                 self._agent(agent, ("agent", a))
-        # Every spec of SLM Lab's has some key that is dropped, if only `action_pdtype` or `distributed`.
-        if any(path != ("spec_params",) for path in self.idle) and isinstance(self.blocks.setdefault("meta", {}), dict):
+        if self._is_from_slm_lab and isinstance(self.blocks.setdefault("meta", {}), dict):
             self.blocks["meta"].setdefault("defaults", "classic")
+        self.idle += self._left_over
+
+    @property
+    def _is_from_slm_lab(self) -> bool:
+        """Every spec of SLM Lab's has some key that is dropped, if only `action_pdtype` or `distributed`."""
+        return any(path != ("spec_params",) for path in self.idle)
 
     def entries(self, key: str) -> list[tuple[int, dict[str, Any]]]:
         given = self.blocks.get(key)
@@ -135,6 +160,24 @@ class Translation:
                 agent["net"]["lr_scheduler_spec"] = None
             self._split_roles(agent, kind.has_critic, (*path, "net"))
             self._window(agent["net"], memory.get("name", kind.defaults["memory"]["name"]))
+        self._drop_left_overs(agent, path)
+
+    def _drop_left_overs(self, agent: dict[str, Any], path: tuple[Key, ...]) -> None:
+        """Keys that belong to another component. Outside SLM Lab's specs, most of them stay mistakes."""
+        is_theirs = self._is_from_slm_lab
+        for role in ("algorithm", "memory", "net", "critic_net"):
+            block = agent.get(role)
+            registry: Any = {"algorithm": ALGORITHMS, "memory": MEMORIES}.get(role, NETS)
+            if not isinstance(block, dict) or str(block.get(registry.key)) not in registry.built_in:
+                continue
+            keys = [*{"algorithm": _ALGORITHM_KEYS, "memory": _MEMORY_KEYS}.get(role, _NET_KEYS)] * is_theirs
+            keys += [*_SELF_IMITATION_KEYS, *["hid_layers"] * (block[registry.key] == "RecurrentNet")]
+            fields = registry.find(block[registry.key]).Settings.model_fields
+            for key in (key for key in keys if key in block and key not in fields):
+                if key in ("bidirectional", "out_layer_activation") and block[key]:
+                    raise SpecError("the lab does not have this. Remove it.", role, key)
+                del block[key]
+                self._left_over.append((*path, role, key))
 
     def _algorithm(self, block: dict[str, Any], fields: Any, path: tuple[Key, ...]) -> None:
         if (pdtype := block.get("action_pdtype", "default")) not in _FITTING_PDTYPES:

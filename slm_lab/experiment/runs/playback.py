@@ -1,4 +1,4 @@
-"""Using a run's saved policies: scoring, showing and exporting them."""
+"""Using a run's saved policies: scoring and showing them."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -7,14 +7,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+import pydash
+
 from slm_lab.agent.context import UnforeseenError
-from slm_lab.agent.start import pick_bodies
 from slm_lab.compute.threads import torch_settings
 from slm_lab.env.base import Purpose
 from slm_lab.env.habitat import Habitat
-from slm_lab.experiment.assembly.changes import check_changes, inherit_env_keys
-from slm_lab.experiment.assembly.spec import Spec, load_run_spec
-from slm_lab.experiment.runs.record import versions
+from slm_lab.experiment.assembly.changes import check_changes
+from slm_lab.experiment.assembly.spec import Spec, load_playback_spec
+from slm_lab.experiment.runs.record import summary_of_use
 from slm_lab.experiment.session.caveats import Caveats
 from slm_lab.experiment.session.drivers.ticks import Driver
 from slm_lab.experiment.session.drivers.world import Visit, WorldDriver
@@ -23,15 +25,12 @@ from slm_lab.experiment.session.resuming import saved_starts
 from slm_lab.experiment.session.session import BaseSession, driver_for
 from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
 from slm_lab.rollout.evaluation import Evaluator, score_bodies
-from slm_lab.rollout.policy import Policy, distinct_bodies, pick_agent
 from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
 from slm_lab.rollout.video import check_video_path, has_display, record
-from slm_lab.space.leaves import OUTLINES
+from slm_lab.space.logs import episode_metrics
 from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError, SpecError, under
-from slm_lab.storage.archive import FORMAT
-from slm_lab.storage.files import file_stem, write_atomically
 from slm_lab.storage.saved_run import SavedRun, session_path
 from slm_lab.workers.process import usable_cores
 from slm_lab.workers.warned import show_warnings_once
@@ -46,6 +45,7 @@ class Playback:
 
     def __init__(self, run: SavedRun, spec: Spec, entries: list[dict[str, Any]], checkpoint: str | None) -> None:
         self._run, self._spec, self._entries, self._checkpoint = run, spec, entries, checkpoint
+        self.episodes: list[Columns] = []  # those that it has played, in a block for each session and environment
 
     def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
         """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes."""
@@ -77,36 +77,10 @@ class Playback:
 
         return self._play("enjoy", episodes or 1, seed, "rgb_array", play) | {"files": list(map(str, files))}
 
-    def export(self, agent: int | None, out: Path | None) -> dict[str, Any]:
-        """An ONNX file for each agent, or for each of its bodies' policies where those differ."""
-        from slm_lab.rollout.export import to_onnx
-
-        entry, files = self._entries[0], []
-        policy = self._run.policy(entry, self._checkpoint)
-        agents = policy["agents"] if agent is None else [pick_agent(policy["agents"], agent)]
-        if not (learners := [saved for saved in agents if saved["settings"]["net"]]):
-            raise SpecError(f"{agents[0]['settings']['algorithm']['name']} has no net to export")
-        usual = entry == self._run.best_session() and self._checkpoint is None
-        origin = "" if usual else f"_t{entry['trial']}s{entry['session']}_{policy['checkpoint']}"
-        folder = out or self._run.path / "export"
-        for saved in learners:
-            bodies = distinct_bodies(pick_bodies(saved, None, None))
-            for packed, index in bodies:
-                name = file_stem(saved["settings"]["name"])
-                place = f"_e{int(packed['e'])}b{int(packed['slots'][index])}" if len(bodies) > 1 else ""
-                files.append(folder / f"agent{int(saved['a'])}_{name}{place}{origin}.onnx")
-                if files[-1].exists() and OUTLINES.encode() not in files[-1].read_bytes():
-                    raise SpecError(
-                        f"{files[-1]} is no earlier export, and is never overwritten. Choose another --out."
-                    )
-                write_atomically(files[-1], to_onnx(Policy(saved, packed, index)))
-        picked = {key: entry[key] for key in ("trial", "session")} | {"checkpoint": policy["checkpoint"]}
-        return self._summary("export", []) | picked | {"files": list(map(str, files))}
-
     def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
         show_warnings_once()
-        spec = inherit_env_keys(self._spec, load_run_spec(self._run, self._entries[0]["trial"]))
-        sessions = []
+        spec, sessions = self._spec.replace(env=[env.for_evaluation() for env in self._spec.env]), []
+        samples = spec.meta.eval_policy == "sample"
         for entry in self._entries:
             policy = self._run.policy(entry, self._checkpoint)
             if len(policy["agents"]) != len(spec.agent):
@@ -121,22 +95,30 @@ class Playback:
                     processes = spec.meta.workers or usable_cores()
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
                     max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
-                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t))
+                    evaluator = Evaluator(
+                        algorithms, settings, e, seating, purpose, episodes, Allowance(max_t), samples
+                    )
                     with closing(evaluator), under("env", e), _as_mistake():
-                        bodies += score_bodies(e, play(evaluator, e, derive_seed(own_seed, "play", e)))
+                        played = play(evaluator, e, derive_seed(own_seed, "play", e))
+                    bodies += score_bodies(e, played, settings.info_columns)
+                    self._keep(e, played, settings.info_columns)
                     if evaluator.shortfall and not render_mode:
                         caveats.add("evaluation_cut_short", evaluator.shortfall)
-            known = {tuple(body["aeb"]): body for body in entry["bodies"]}
+            known = {tuple(body["aeb"]): pydash.omit(body, "metrics") for body in entry["bodies"]}
             bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
-            played = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
-            played["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
-            played["caveats"] = caveats.texts
-            sessions.append({key: value for key, value in entry.items() if key != "score"} | played)
-        return self._summary(mode, sessions)
+            news = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
+            news["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
+            news |= {"caveats": caveats.texts, "last_score": entry["score"]}
+            sessions.append(pydash.omit(entry, "score") | news)
+        return summary_of_use(self._run, mode, sessions)
 
-    def _summary(self, mode: str, sessions: list[dict[str, Any]]) -> dict[str, Any]:
-        about = {"format": FORMAT, "status": "finished", "name": self._spec.name, "mode": mode}
-        return about | {"run": str(self._run.path), "sessions": sessions, "versions": versions()}
+    def _keep(self, e: int, played: Columns, info_columns: list[str]) -> None:
+        metrics = episode_metrics(played, info_columns)
+        if unseen := [name for name, values in metrics.items() if np.isnan(values).all()]:
+            log.warning("No episode's info had these info_keys: %s.", ", ".join(unseen))
+        place = {"a": played["a"], "e": np.full(len(played["a"]), e), "b": played["b"]}
+        ends = {"total_reward": played["total_reward"], "length": played["length"].astype(int)}
+        self.episodes.append(place | ends | {"terminated": played["terminated"]} | metrics)
 
 
 class _WorldPlayback(Playback):
@@ -145,7 +127,7 @@ class _WorldPlayback(Playback):
     def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
         self._require_own_world(episodes, seed)
         log.info("An ecology plays no evaluation. These are the policy scores at which its sessions stand.")
-        return self._summary("eval", self._entries)
+        return summary_of_use(self._run, "eval", self._entries)
 
     def _show(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
         self._require_own_world(episodes, seed)
@@ -158,7 +140,7 @@ class _WorldPlayback(Playback):
     def _require_own_world(self, episodes: int | None, seed: int | None) -> None:
         if episodes or seed is not None or self._checkpoint == "best":
             raise SpecError("an ecology has only its last state, so it takes no --episodes, --seed or best checkpoint")
-        check_changes(load_run_spec(self._run, self._entries[0]["trial"]), self._spec, resolved=False)
+        check_changes(load_playback_spec(self._run, self._entries[0]["trial"]), self._spec, resolved=False)
 
     def _visit(self, watch: Callable[[Visit], object]) -> dict[str, Any]:
         [entry], eager = self._entries, self._spec.replace(meta=self._spec.meta.replace(compile=False))
@@ -166,7 +148,7 @@ class _WorldPlayback(Playback):
         with closing(BaseSession(eager, index=entry["session"], processes=1, starts=saved_starts(folder))) as session:
             watch(Visit(session, folder))
             shown = {"checkpoint": "last", "checkpoint_frame": entry["frames"], "train_seconds": entry["train_seconds"]}
-            return self._summary("enjoy", [entry | session.summarize() | shown])
+            return summary_of_use(self._run, "enjoy", [entry | session.summarize() | shown])
 
 
 def playback_of(run: SavedRun, spec: Spec, entries: list[dict[str, Any]], checkpoint: str | None) -> Playback:

@@ -19,7 +19,7 @@ from slm_lab.spec.errors import MachineError, RunError, SpecError
 from slm_lab.storage.archive import FORMAT
 from slm_lab.storage.files import as_csv, as_json, write_atomically, writing
 from slm_lab.storage.run_folder import RunFolder
-from slm_lab.storage.saved_run import NEWS
+from slm_lab.storage.saved_run import NEWS, SavedRun
 from slm_lab.workers.process import WorkerError
 
 log = logging.getLogger(__name__)
@@ -124,6 +124,12 @@ class Record:
         except Exception as error:  # the results are safe, and a picture must not cast doubt on them
             log.warning("The report could not be written (%s). Try again with report@%s", error, self.path)
             log.debug("Writing the report failed", exc_info=True)
+
+
+def summary_of_use(run: SavedRun, mode: str, sessions: list[dict[str, Any]]) -> dict[str, Any]:
+    """For a mode that uses a run, and leaves it as it is."""
+    about = {"format": FORMAT, "status": "finished", "name": run.summary.get("name"), "mode": mode}
+    return about | {"run": str(run.path), "sessions": sessions, "versions": versions()}
 
 
 def is_complete(run: Path, summary: dict[str, Any]) -> bool:

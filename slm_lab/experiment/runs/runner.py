@@ -108,7 +108,7 @@ class Runner:
                         take_gpu_in_turn(job.gpu_turn)
                     starts = saved_starts(folder) or job.starts
                     session = job.session or BaseSession(
-                        job.spec, index=job.index, processes=job.processes, starts=starts
+                        job.spec, index=job.index, processes=job.processes, starts=starts, in_search=job.in_search
                     )
                     stack.callback(session.close)
                     training = Training(session, folder, job.fall_back)

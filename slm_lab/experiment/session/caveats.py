@@ -61,7 +61,7 @@ class Caveats:
     def note_levels(self, env: Env, evaluator: Evaluator) -> None:
         """Call it once the evaluator has played for the last time, and has been closed."""
         training, evaluation = (next(iter(carried), None) for carried in (env.carried(), evaluator.carried))
-        if not (training and evaluation) or env.settings.is_stock:
+        if not (training and evaluation) or env.settings.is_stock or env.settings.eval:
             return
         try:
             with seeded_globals(0):

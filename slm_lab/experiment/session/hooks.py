@@ -160,7 +160,7 @@ class Stopping(Hook):
     def on_pause(self, session: BaseSession) -> None:
         goal, scores = session.meta.stop_return, list(chain(*self._scoring.scores))
         if goal is not None and scores and min(scores) >= goal:
-            session.stop()
+            session.is_stopped = session.has_met_goal = True
 
     def on_end(self, session: BaseSession) -> None:
         with session.watch.aside():

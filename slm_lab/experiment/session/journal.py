@@ -27,8 +27,14 @@ class Journal:
         session: SessionParts,
         more_tables: Mapping[str, Sequence[str]],
         take_rows: Callable[[bool], Mapping[str, Columns]],
+        recorded: dict[str, float],
     ) -> None:
-        """`take_rows` gives the new rows of `more_tables`, and is told whether they are the last."""
+        """`take_rows` gives the new rows of `more_tables`, and is told whether they are the last.
+
+        What callbacks put into `recorded` is taken out at the next log point.
+        """
+        self._recorded = recorded
+        self.listener: Callable[[str, Columns], None] | None = None  # is shown each block of train.csv and eval.csv
         aeb_space = session.aeb_space
         self._logs, self._algorithms, self._watch = aeb_space.logs, session.algorithms, session.watch
         self._info_keys = list(dict.fromkeys(key for group in aeb_space.groups for key in group.info_keys))
@@ -59,6 +65,7 @@ class Journal:
             "unseen": sorted(self._unseen),
             "last_point": self._last_point,
             "watch": self._watch,
+            "recorded": self._recorded,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -107,6 +114,8 @@ class Journal:
         for a in dict.fromkeys(group_log.group.a for group_log in logs):
             groups = [group_log.group for group_log in logs if group_log.group.a == a]
             reports |= dict(zip(groups, map(self._renamed, self._algorithms[a].reports(groups)), strict=True))
+        reports = {group: report | self._recorded for group, report in reports.items()}
+        self._recorded.clear()
         names = [*self._tables["train"].columns, *(name for report in reports.values() for name in report)]
         blank, seconds = dict.fromkeys(names, np.nan), self._watch.training
         for group_log in logs:
@@ -139,6 +148,8 @@ class Journal:
         self._tables[table].append(block)
         if self._board:
             self._board.add(table, block)
+        if self.listener:
+            self.listener(table, block)
         for index in range(len(block["b"])) if log.isEnabledFor(logging.DEBUG) else ():
             cells = (f"{name} {column[index]:.6g}" for name, column in block.items() if not np.isnan(column[index]))
             log.debug("%s: %s", table, ", ".join(cells))

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from slm_lab.agent.agent import Agent, build_algorithm
 from slm_lab.agent.algorithm.learner import Learner
-from slm_lab.agent.context import Context
+from slm_lab.agent.context import Context, task_of
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.device import DeviceCopy, release_graphs
 from slm_lab.compute.hardware import device_name
@@ -68,6 +68,7 @@ class SessionParts:
         self.processes = processes or spec.meta.workers or usable_cores()
         self._waiting_processes = spec.meta.workers or _MOST_WAITING_PROCESSES
         self.envs: list[Env] = []
+        self.best: dict[str, float] | None = None  # the score and the frame of the policy that is kept as the best
         self.caveats, self.resources = Caveats(), ExitStack()
         self.resources.callback(release_graphs)
         with ExitStack() as on_failure:
@@ -89,6 +90,9 @@ class SessionParts:
             self.contestants = learning or set(range(len(spec.agent)))  # the agents by which the session is judged
             self.loop = Loop(self.aeb_space, self.agents, self.envs)
             self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
+            for env in (env for env in self.envs if env.settings.eval and not self.is_handed_out):
+                with under("env", env.e, "eval"), seeded_globals(0):
+                    self._check_held_out(env)
             on_failure.pop_all()
 
     def begin(self) -> None:
@@ -145,7 +149,8 @@ class SessionParts:
 
     def evaluator(self, e: int, episodes: int, render_mode: str | None = None) -> Evaluator:
         env, purpose = self.envs[e], replace(self.evaluation_purpose(e), render_mode=render_mode)
-        evaluator = Evaluator(self.algorithms, env.settings, e, env.seating, purpose, episodes, self.allowance(e))
+        settings, samples = env.settings.for_evaluation(), self.meta.eval_policy == "sample"
+        evaluator = Evaluator(self.algorithms, settings, e, env.seating, purpose, episodes, self.allowance(e), samples)
         return self.resources.enter_context(closing(evaluator))
 
     def allowance(self, e: int, last: bool = False) -> Allowance:
@@ -157,11 +162,12 @@ class SessionParts:
         if ENV_KINDS.find(env.settings.kind).has_seats:  # where they take turns, a game has all seats' steps
             longest *= sum(len(group.slots) for group in env.groups)
         share = meta.eval_budget * (meta.eval_frequency or env.clock.max_frame)
-        allowance = allowance_for(env.settings, share, meta.eval_max_t, longest, last)
+        allowance = allowance_for(env.settings.for_evaluation(), share, meta.eval_max_t, longest, last)
         return Allowance(allowance.max_t) if last and meta.final_eval_episodes else allowance
 
     def evaluation_purpose(self, e: int) -> Purpose:
-        purpose = Purpose(1, derive_seed(self.seed, "build", "eval", e), True, self.processes, trainer=self.envs[e])
+        trainer = None if self.envs[e].settings.eval else self.envs[e]
+        purpose = Purpose(1, derive_seed(self.seed, "build", "eval", e), True, self.processes, trainer=trainer)
         return replace(purpose, waiting_processes=self._waiting_processes)
 
     def computing(self) -> AbstractContextManager[None]:
@@ -188,6 +194,18 @@ class SessionParts:
                 self.envs[-1] = IdleEnv.of(env)
         self.clocks = [env.clock for env in self.envs]
         self.aeb_space = AEBSpace([group for env in self.envs for group in env.groups])
+
+    def _check_held_out(self, env: Env) -> None:
+        """Its agents must be able to play it, which would otherwise show only at the first evaluation."""
+        settings = env.settings.for_evaluation()
+        with closing(ENV_KINDS.find(settings.kind)(settings, env.e, env.seating, Purpose(1, 0, True))) as held_out:
+            for group in held_out.groups:
+                agent, known = self.spec.agent[group.a], [other for other in env.groups if other.a == group.a]
+                if known and task_of(group, settings, agent) not in [
+                    task_of(other, settings, agent) for other in known
+                ]:
+                    has, had = (f"{shown.states.space} and {shown.actions.space}" for shown in (group, known[0]))
+                    raise SpecError(f"has the spaces {has}, but training has {had}. They must agree, masks included.")
 
     def _build_agent(self, a: int) -> Agent:
         agent, start = self.spec.agent[a], self.starts.get(str(a))

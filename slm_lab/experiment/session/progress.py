@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slm_lab.experiment.session.session import BaseSession
+from slm_lab.spec.given import plain_name
 
 MAX_BODIES = 12
 FIGURES = {
@@ -31,9 +32,9 @@ class SessionProgress(NamedTuple):
 
 def progress_of(session: BaseSession) -> SessionProgress:
     envs = [
-        (env.settings.name, session.loop.ticks, env.settings.max_generation, "generation")
+        (plain_name(env.settings.name), session.loop.ticks, env.settings.max_generation, "generation")
         if env.settings.max_generation
-        else (env.settings.name, env.clock.frame, env.clock.max_frame, "frame")
+        else (plain_name(env.settings.name), env.clock.frame, env.clock.max_frame, "frame")
         for env in session.envs
     ]
     if figures := session.driver.population_figures():

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from slm_lab.experiment.assembly.formats import upgrade_checkpoint
 from slm_lab.experiment.session.parts import SessionParts, Starts
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.archive import read_archive, split
@@ -30,7 +31,7 @@ def check_checkpoint(folder: Path, session: SessionParts, fall_back: bool) -> No
         return
     for name, table in state["training"]["journal"]["tables"].items():
         deque(read_rows(folder / f"{name}.csv", **table), maxlen=0)
-    spec, saved = session.spec, _shapes(state["session"])
+    spec, saved = session.spec, _shapes(upgrade_checkpoint(state)["session"])
     for path, shape in _shapes(capture(session)).items():
         if saved.get(path) != shape:
             raise SpecError(

@@ -34,7 +34,7 @@ class Scoring:
 
 
 class PlayedScoring(Scoring):
-    """By greedy episodes, on environments of their own."""
+    """By episodes on environments of their own."""
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class PlayedScoring(Scoring):
         with suppress(DamagedError):  # the file is the record, as it may be newer than the checkpoint
             best = read_archive(self._path)
             self._best, self._best_cut_at = best["score"], best.get("cut_at", self._best_cut_at)
+            session.best = {"score": self._best, "frame": best["frame"]}
 
     def score(self, frames: Mapping[int, int], last: bool) -> None:
         """To judge the policy, any other environment whose agents have learned since its last score is played too."""
@@ -58,7 +59,7 @@ class PlayedScoring(Scoring):
         updates = [sum(session.algorithms[a].updates for a in env.seating.counts) for env in session.envs]
         stale = {e: session.clocks[e].frame for e, count in enumerate(updates) if count != self.scored_at[e]}
         # An evaluation that takes a turn on training's own copy changes that, so a stop has to wait for it.
-        self.can_be_cut_short = all(env.lend() is None for env in session.envs)
+        self.can_be_cut_short = all(env.lend() is None or env.settings.eval for env in session.envs)
         results = {e: self._play(e, frame, last) for e, frame in sorted({**stale, **frames}.items())}
         self.can_be_cut_short = False
         for e, played in results.items():
@@ -66,7 +67,7 @@ class PlayedScoring(Scoring):
             evaluator.note_carried()
             if evaluator.shortfall:
                 session.caveats.add("evaluation_cut_short", evaluator.shortfall)
-            bodies = [body for body in score_bodies(e, played) if body["aeb"][0] in session.contestants]
+            bodies = [body for body in score_bodies(e, played, ()) if body["aeb"][0] in session.contestants]
             self.scores[e], self.scored_at[e] = [body["eval_return"] for body in bodies], updates[e]
             if not evaluator.lasting:
                 evaluator.close()
@@ -99,4 +100,5 @@ class PlayedScoring(Scoring):
         if (scores := list(chain(*self.scores))) and (outgrown or np.mean(scores) >= self._best):
             self._best = float(np.mean(scores))
             self._best_cut_at = [evaluator.allowance.max_t if evaluator.has_cut else None for evaluator in evaluators]
+            self._session.best = {"score": self._best, "frame": self._session.frame}
             write_archive(self._path, self._policy() | {"score": self._best, "cut_at": self._best_cut_at})

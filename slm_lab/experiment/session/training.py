@@ -10,6 +10,7 @@ import numpy as np
 
 from slm_lab.compute.threads import sharing_cores
 from slm_lab.experiment.assembly.formats import upgrade_checkpoint
+from slm_lab.experiment.session.calling import Calling
 from slm_lab.experiment.session.hooks import Checkpointing, Evaluating, Hook, Logging, Stopping
 from slm_lab.experiment.session.journal import Journal
 from slm_lab.experiment.session.session import BaseSession
@@ -33,11 +34,18 @@ class Training:
         """With `fall_back`, a damaged checkpoint gives way to the one before it."""
         self.session, self.folder, self._fall_back = session, folder, fall_back
         self.checkpoints, driver = Checkpoints(folder / "checkpoint"), session.driver
-        self.journal = Journal(folder, session, driver.tables, driver.take_rows)
+        self.journal = Journal(folder, session, driver.tables, driver.take_rows, session.recorded)
         self._scoring = driver.scoring(self.journal, folder, self._policy)
         self._checkpointing = Checkpointing(session, self._save, lambda: self._is_interrupted)
         self._logging, self.evaluating = Logging(session, self.journal), Evaluating(session, self._scoring)
-        self.hooks: list[Hook] = [self._checkpointing, self._logging, self.evaluating, Stopping(self._scoring)]
+        session.folder, self._calling = folder, Calling(session, self.journal)
+        self.hooks: list[Hook] = [
+            self._checkpointing,
+            self._logging,
+            self.evaluating,
+            self._calling,
+            Stopping(self._scoring),
+        ]
         self._not_finite_at_start = [_not_finite(algorithm.weights()) for algorithm in session.algorithms]
         self._saved_tick, self._is_interrupted = -1, False
 
@@ -91,6 +99,7 @@ class Training:
             for env in session.envs:
                 session.caveats.note_unrepeatable(env)
             session.caveats.note_device(session.device)
+            self._calling.begin()
             session.begin()
             self._save()
             return
@@ -106,6 +115,12 @@ class Training:
             session.caveats.note_resumption(env, outcome)
             if not outcome.episodes_go_on:
                 session.restart(env)
+        # A stop stands, unless the run has since been given another budget.
+        session.is_stopped = state["training"]["stopped_with"] == self._budgets()
+        self._calling.resume(state["training"]["callbacks"])
+
+    def _budgets(self) -> list[int | None]:
+        return [env.max_generation or env.max_frame for env in self.session.spec.env]
 
     def _train(self) -> Iterator[None]:
         session, hooks = self.session, self.hooks
@@ -123,7 +138,7 @@ class Training:
         for hook in hooks:
             hook.on_end(session)
 
-    def get_state(self) -> dict[str, Any]:
+    def _parts(self) -> dict[str, Any]:
         timers = {
             "log": self._logging.timer,
             "flush": self._logging.flush_timer,
@@ -141,8 +156,12 @@ class Training:
             "evaluators": self.session.evaluators,
         }
 
+    def get_state(self) -> dict[str, Any]:
+        stopped_with = self._budgets() if self.session.is_stopped and not self.session.has_met_goal else None
+        return self._parts() | {"callbacks": self._calling, "stopped_with": stopped_with}
+
     def set_state(self, state: dict[str, Any]) -> None:
-        restore(self.get_state(), state)
+        restore(self._parts(), state)
 
     def _policy(self) -> dict[str, Any]:
         """Weights that are not finite are refused, so that the last good ones stay saved."""

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from optuna.trial import TrialState
 
 from slm_lab.experiment.assembly.changes import check_search_changes
@@ -17,7 +16,7 @@ from slm_lab.experiment.runs.record import Record, cause_of, is_complete
 from slm_lab.experiment.runs.runner import Job, Update
 from slm_lab.experiment.runs.search.plan import Plan
 from slm_lab.experiment.runs.search.study import Study
-from slm_lab.experiment.runs.search.table import Standings, is_score
+from slm_lab.experiment.runs.search.table import Standings
 from slm_lab.spec.errors import DiskError, MachineError, RunError, SpecError
 from slm_lab.spec.values import encode
 from slm_lab.storage.files import as_json, write_atomically
@@ -32,15 +31,19 @@ _MOST_FAULTS = 3  # times that one trial may run out of memory or lose its worke
 
 
 class Experiment:
-    """Runs trials in parallel, all on the same seeds. Its leaders then run on fresh ones, and the best wins."""
+    """Runs trials in parallel, all on the same seeds. Its leaders then run on fresh ones, and the best wins.
+
+    The study numbers settings. A setting is one trial, or where the search spans environments one trial in each.
+    """
 
     def __init__(self, spec: Spec, out: str | Path | None = None) -> None:
-        self.out, self.plan = out, Plan(spec)
+        self.spec, self.out, self.plan = spec, out, Plan(spec)
         self.record: Record | None = None
         self._resumed: SavedRun | None = None
         self._queue: deque[Job] = deque()
-        self._left: dict[int, int] = {}  # how many sessions each open trial still waits for
-        self._endings: dict[int, tuple[TrialState, str | None]] = {}  # of open trials that will not complete
+        self._left: dict[int, int] = {}  # how many sessions each open setting still waits for
+        self._endings: dict[int, tuple[TrialState, str | None]] = {}  # of open settings that will not complete
+        self._ended_early: set[int] = set()  # trials
         self._confirming = self._changed = False
         self._fault: MachineError | None = None
 
@@ -96,7 +99,8 @@ class Experiment:
             record.write()
             envs, by_generation = plan.example.env, plan.example.meta.eval_generations
             budget = max((env.max_generation if by_generation else env.max_frame) or 0 for env in envs)
-            self._study = Study(record.path / "study.db", plan.name, plan.parameters, plan.meta, budget)
+            direction = "maximize" if plan.env_parameters else plan.meta.objective.direction
+            self._study = Study(record.path / "study.db", plan.name, plan.choices, plan.meta, budget, direction)
             self._standings = Standings(stack.enter_context(closing(self._study)), plan, record)
             stack.callback(self._standings.write)
             self._dispatcher = Dispatcher(executor, record, watcher)
@@ -113,21 +117,23 @@ class Experiment:
     def _next_job(self) -> Job | None:
         if self._fault:
             return None
-        while not self._queue and len(self._study.trials) < self.plan.trials:
-            self._open(self._study.ask())
+        while not self._queue and len(self._study.trials) < self.plan.settings:
+            self._open(self._study.ask(self._standings.changing_values()))
         if not (self._queue or self._left or self._confirming):
             self._confirming = True
             self._standings.write()
             if leaders := self._standings.leaders():
-                log.info("The leaders run again on fresh seeds: trial %s", ", ".join(map(str, leaders)))
+                log.info("The leaders run again on fresh seeds: trial %s", ", ".join(map(self._trials, leaders)))
             for number in leaders:
-                self._queue += self._jobs(number, self.plan.fresh_sessions)
+                for trial in self.plan.trials_of(number):
+                    self._queue += self._jobs(trial, self.plan.fresh_sessions)
         return self._queue.popleft() if self._queue else None
 
     def _jobs(self, number: int, indices: Iterable[int]) -> list[Job]:
         """For those of a trial's sessions that have not ended yet."""
         assert self.record
-        record, spec = self.record, self.plan.spec(self._study.values(number))
+        values = self._study.values(self._setting_of(number)) | self.plan.environment_of(number)
+        record, spec = self.record, self.plan.spec(values)
         starts, ended = self.plan.starts(spec), ("finished", "failed") if self._confirming else ("finished",)
         return [
             Job(spec, number, index, session_path(record.path, number, index), starts, fall_back=True, in_search=True)
@@ -136,34 +142,42 @@ class Experiment:
         ]
 
     def _open(self, number: int) -> None:
-        try:
-            jobs = self._jobs(number, range(self.plan.meta.max_session))
-        except SpecError as error:
-            jobs, self._endings[number] = [], (TrialState.FAIL, cause_of(error))
+        jobs = []
+        for trial in self.plan.trials_of(number):
+            try:
+                jobs += self._jobs(trial, range(self.plan.meta.max_session))
+            except SpecError as error:
+                self._endings.setdefault(number, (TrialState.FAIL, cause_of(error)))
         self._queue += jobs
         self._left[number] = len(jobs)
         self._close_if_done(number)
 
     def _take(self, job: Job, update: Update) -> None:
-        number = job.trial
+        number = self._setting_of(job.trial)
         if update.spec and not (spec_file := job.folder.parent / "spec.json").exists():
             write_signed(spec_file, as_json({self.plan.name: update.spec}))
         if (fault := MachineError.behind(update.error)) and self._stops_for(number, fault):
             return
         if self._confirming:
             if update.error:
-                log.warning("Trial %d failed on a fresh seed: %s", number, cause_of(update.error))
+                log.warning("Trial %d failed on a fresh seed: %s", job.trial, cause_of(update.error))
             return
         if update.error:
             if isinstance(update.error, WorkerError):  # the table has no room for a traceback
                 write_atomically(job.folder / "error.txt", str(update.error).encode(errors="replace"))
-            self._end_early(number, TrialState.FAIL, cause_of(update.error))
+            self._end_early(job.trial, TrialState.FAIL, cause_of(update.error))
         elif update.dead_end:
-            self._end_early(number, TrialState.FAIL, update.dead_end)
+            self._end_early(job.trial, TrialState.FAIL, update.dead_end)
         score = update.score if update.status == "running" and not job.index else None
-        if score is not None and self._study.should_stop(number, update.score_frame, score):
-            self._end_early(number, TrialState.PRUNED)
-        if update.status in ("finished", "failed") or (update.status == "interrupted" and number in self._endings):
+        if (
+            score is not None
+            and not self.plan.env_parameters
+            and self._study.should_stop(number, update.score_frame, score)
+        ):
+            self._end_early(job.trial, TrialState.PRUNED)
+        if update.status in ("finished", "failed") or (
+            update.status == "interrupted" and job.trial in self._ended_early
+        ):
             self._left[number] -= 1
             self._close_if_done(number)
 
@@ -171,32 +185,41 @@ class Experiment:
         """A fault of the machine is no result. But a trial that exhausts it time after time has failed."""
         if not (isinstance(fault, DiskError) or self._confirming or self._study.count_fault(number) < _MOST_FAULTS):
             return False
-        advice = f"That is no result of trial {number}, which search@{self.out} tries again"
+        advice = f"That is no result of trial {self._trials(number)}, which search@{self.out} tries again"
         self._fault = self._fault or type(fault)(f"{str(fault).rstrip('.')}. {advice}.")
         self._dispatcher.halt()
         return True
 
-    def _end_early(self, number: int, state: TrialState, error: str | None = None) -> None:
+    def _setting_of(self, trial: int) -> int:
+        return trial // len(self.plan.environments)
+
+    def _trials(self, number: int) -> str:
+        """For messages: a setting's trial, or its first and last."""
+        trials = self.plan.trials_of(number)
+        return f"{trials[0]} to {trials[-1]}" if len(trials) > 1 else str(number)
+
+    def _end_early(self, trial: int, state: TrialState, error: str | None = None) -> None:
+        """Its setting goes on in any other environments."""
+        number = self._setting_of(trial)
         self._endings.setdefault(number, (state, error))
-        self._dispatcher.halt(number)
-        others = [job for job in self._queue if job.trial != number]
+        self._ended_early.add(trial)
+        self._dispatcher.halt(trial)
+        others = [job for job in self._queue if job.trial != trial]
         self._left[number] -= len(self._queue) - len(others)
         self._queue = deque(others)
 
     def _close_if_done(self, number: int) -> None:
         if self._left[number]:
             return
-        assert self.record
         del self._left[number]
         state, error = self._endings.pop(number, (TrialState.COMPLETE, None))
-        values: list[Any] = [
-            self.record.entry(number, index).get("value") for index in range(self.plan.meta.max_session)
-        ]
-        if state == TrialState.COMPLETE and not all(map(is_score, values)):
+        value = self._standings.score(number) if state == TrialState.COMPLETE else None
+        if state == TrialState.COMPLETE and value is None:
             state, error = TrialState.FAIL, f"it gave no value for the objective, {self.plan.meta.objective.key}"
-        value = float(np.mean(values)) if state == TrialState.COMPLETE else None
         self._study.finish(number, state, value, error)
         outcome = f"scored {value:.6g}" if value is not None else f"failed: {error}" if error else "was pruned"
+        if self.plan.env_parameters and value is not None:
+            outcome = "finished"  # its score is relative to those of the others
         ended = len(self._study.trials) - len(self._left)
-        log.info("Trial %d %s (%d of %d done)", number, outcome, ended, self.plan.trials)
+        log.info("Trial %d %s (%d of %d done)", self._trials(number), outcome, ended, self.plan.settings)
         self._standings.refresh()

@@ -102,7 +102,7 @@ def read_parameters(blocks: dict[str, Any]) -> list[Parameter]:
                         "meta says how the search itself runs, and cannot vary. For seeds, use max_session."
                     )
                 parameters.append(_checked(Parameter(name, sampler, arguments)))
-    if not parameters:
+    if not parameters and blocks.get("search") is None:
         example = '"search": {"agent.algorithm.gamma__uniform": [0.9, 0.999]}'
         raise SpecError(f"there is nothing to search. Add a block such as {example}.", "search")
     return parameters

@@ -1,7 +1,8 @@
-"""A search's trials, as an Optuna study on disk."""
+"""A search's settings, as the trials of an Optuna study on disk."""
 
 import tempfile
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ _RANDOM_TRIALS = 10  # before the sampler starts to favour what has worked
 class Study:
     """Draws trials with the tree-structured Parzen estimator, and keeps how each has ended."""
 
-    def __init__(self, path: Path, name: str, parameters: list[Parameter], meta: Any, budget: int) -> None:
+    def __init__(
+        self, path: Path, name: str, parameters: list[Parameter], meta: Any, budget: int, direction: Any
+    ) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         if not path.exists():  # its tables are made one by one, and a database with only some would never open
             with tempfile.TemporaryDirectory(dir=path.parent, prefix=".study") as folder:
@@ -31,7 +34,7 @@ class Study:
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=name,
-            direction=meta.objective.direction,
+            direction=direction,
             pruner=_pruner(meta.pruner, budget),
             load_if_exists=True,
         )
@@ -47,13 +50,14 @@ class Study:
     def unfinished(self) -> list[int]:
         """Take up the trials that were running when the search stopped."""
         for trial in [trial for trial in self.trials.values() if trial.state == TrialState.RUNNING]:
-            self._use_sampler(trial.number)
+            self._use_sampler(trial.number, {})
             self._draw(optuna.Trial(self._study, id_of(trial)))
         return list(self._open)
 
-    def ask(self) -> int:
+    def ask(self, values: Mapping[int, float]) -> int:
+        """`values` are those of earlier trials, where they have changed since those ended."""
         number = len(self.trials)
-        self._use_sampler(number)
+        self._use_sampler(number, values)
         fixed = grid_cell(self._parameters, number)
         if number - len(self._open) < _RANDOM_TRIALS:  # until that many have ended, the sampler draws evenly
             rng = stream(self._seed, "normal", number)
@@ -96,11 +100,11 @@ class Study:
     def close(self) -> None:
         _close(self._storage)
 
-    def _use_sampler(self, number: int) -> None:
+    def _use_sampler(self, number: int, values: Mapping[int, float]) -> None:
         """Each trial has its own seed, so a resumed search does not draw its first trials again."""
         seed = derive_seed(self._seed, "trial", number)
         with warnings.catch_warnings(action="ignore"):
-            self._study.sampler = Sampler(n_startup_trials=_RANDOM_TRIALS, seed=seed, constant_liar=True)
+            self._study.sampler = Sampler(values, n_startup_trials=_RANDOM_TRIALS, seed=seed, constant_liar=True)
 
     def _draw(self, trial: optuna.Trial) -> None:
         for name, space in self._spaces.items():

@@ -21,6 +21,7 @@ from slm_lab.rollout.video import record
 from slm_lab.space.rows import Columns
 from slm_lab.spec.errors import Key, SpecError
 from slm_lab.storage.checkpoints import Checkpoints
+from slm_lab.storage.saved_run import is_return
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class WorldDriver(Driver):
         """The policy score stands in for the return as a search's objective."""
         _refuse_misfits(spec)
         meta = super().prepare(spec).meta.replace(defaults="classic")  # its learners live briefly, and start often
-        if meta.objective.key in ("total_reward", "eval_return"):
+        if is_return(meta.objective.key):
             meta = meta.replace(objective=meta.objective.replace(key=SCORE, direction="minimize"))
         return spec.replace(meta=meta)
 

@@ -1,0 +1,1 @@
+"""Training from Python: `train`, `open_run` and the run object that they give."""

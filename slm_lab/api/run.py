@@ -1,0 +1,214 @@
+"""The object that `train` and `open_run` give."""
+
+import base64
+import html
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import pydash
+
+from slm_lab.analysis.metrics import interquartile_mean
+from slm_lab.api.naming import Naming, maker_of
+from slm_lab.cli.progress import Display
+from slm_lab.env.base import EnvSettings
+from slm_lab.experiment.assembly.spec import load_playback_spec
+from slm_lab.experiment.runs.playback import playback_of
+from slm_lab.experiment.runs.trial import Trial
+from slm_lab.rollout.policy import Policy, load_policy
+from slm_lab.spec.errors import SpecError
+from slm_lab.spec.files import read_spec_file
+from slm_lab.spec.given import GIVEN, giving
+from slm_lab.spec.values import Encoder
+from slm_lab.storage.saved_run import SavedRun
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class TrainedRun:
+    """A run folder, together with whatever its spec cannot hold.
+
+    `score` is that of the last policy, as in the report. `policy` and `evaluate` use the best, as `load_policy` does.
+    """
+
+    def __init__(self, out: Path, objects: Mapping[str, Any], arguments: Mapping[str, Any], trust: bool) -> None:
+        """`objects` are those that its spec refers to. `arguments` are overrides, for the keys that it lacks."""
+        self.out = out.absolute()
+        self._objects, self._arguments, self._trust = dict(objects), dict(arguments), trust
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `summary.json` holds."""
+        return self._saved.summary
+
+    @property
+    def score(self) -> float:
+        """The return of the last evaluation, as the interquartile mean across seeds. Of a search, the winner's."""
+        if len(self._saved.best_trials) > 1:
+            return float(self.summary["search"].get("best_value", "nan"))
+        return interquartile_mean([entry["score"] for entry in self._saved.headline() if entry["score"] is not None])
+
+    @property
+    def best_score(self) -> float:
+        """The return for which `policy` was kept. It is the highest of several, and so may be a little high."""
+        entry = self._saved.best_session()
+        return float(pydash.get(entry, "best.score", entry["score"]))
+
+    @property
+    def curves(self) -> "pd.DataFrame":
+        """A row for each evaluation of each body and seed, as in `curves.csv`."""
+        from slm_lab.analysis.run import Run
+        from slm_lab.analysis.tables import curves_table
+
+        return curves_table(Run(self.out))
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The best policy of the best seed."""
+        return self.load_policy()
+
+    def load_policy(self, **picks: Any) -> Policy:
+        """Another policy, picked as for `slm_lab.load_policy`: `checkpoint="last"`, or `session=1`."""
+        with giving(self._objects):
+            return load_policy(self.out, trust=self._trust, **picks)
+
+    def evaluate(
+        self,
+        env: Any = None,
+        episodes: int = 100,
+        *,
+        seed: int | None = None,
+        sample: bool | None = None,
+        checkpoint: str | None = None,
+        trial: int | None = None,
+        session: int | None = None,
+    ) -> "pd.DataFrame":
+        """Play `policy` in evaluation's environment, or in `env`. There is a row for each episode of each body."""
+        import pandas as pd
+
+        if episodes < 1:
+            raise SpecError(f"episodes should be 1 or more, got {episodes}")
+        naming, saved = Naming(self._objects), self._saved
+        changes: dict[str, Any] = {} if sample is None else {"meta.eval_policy": "sample" if sample else "greedy"}
+        if env is not None:
+            changes["env.eval"] = held_out_keys(naming.env_block(env, "eval_env"))
+        entry = saved.best_session(trial, session)
+        with giving(naming.objects):
+            spec = load_playback_spec(saved, entry["trial"], changes, lacking=self._arguments)
+            playback = playback_of(saved, spec, [entry], checkpoint)
+            playback.evaluate(episodes, seed)
+        table = pd.concat([pd.DataFrame(block) for block in playback.episodes] or [pd.DataFrame()], ignore_index=True)
+        return table.drop(columns=["a", "e", "b"]) if len(entry["bodies"]) == 1 else table
+
+    def resume(self, frames: float | None = None, *, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Go on from the latest checkpoint, to the run's budget or to `frames` in all."""
+        naming, kind = Naming(self._objects), Trial
+        changes = self._arguments | ({} if frames is None else {"env.max_frame": frames}) | naming.overrides(overrides)
+        if self._saved.is_search:
+            from slm_lab.experiment.runs.search.experiment import Experiment as kind  # type: ignore[assignment]
+        self._objects = naming.objects
+        vars(self).pop("policy", None)
+        with giving(self._objects), Display() as display:
+            carry_out(kind.resume(self.out, changes, trust=self._trust), display)
+        return self
+
+    def export(self, out: str | Path | None = None) -> list[Path]:
+        """Write `policy` as ONNX, by default into the run's `export` folder."""
+        from slm_lab.experiment.runs.exporting import export
+
+        with giving(self._objects):
+            written = export(self._saved, self._saved.best_session(), None, None, Path(out) if out else None)
+        return list(map(Path, written["files"]))
+
+    def __fspath__(self) -> str:
+        return str(self.out)
+
+    def __repr__(self) -> str:
+        return f"<{self._headline()}>"
+
+    def _repr_html_(self) -> str:
+        pictures = (self.out / "graph" / f"{name}.png" for name in ("environments", "learning_curve"))
+        sources = [base64.b64encode(path.read_bytes()).decode() for path in pictures if path.exists()]
+        images = "".join(f'<img alt="Learning curve" src="data:image/png;base64,{source}">' for source in sources[:1])
+        return f"<p>{html.escape(self._headline())}</p>{images}"
+
+    @property
+    def _saved(self) -> SavedRun:
+        return SavedRun(self.out, self._trust)
+
+    def _headline(self) -> str:
+        summary = self.summary
+        text = f"Run {self.out.name}, {summary.get('status', 'not started')}"
+        if any(entry["score"] is not None for entry in summary["sessions"]):
+            text += f": score {self.score:,.6g}"
+            if len(self._saved.best_trials) == 1 and self.best_score != self.score:
+                text += f", and {self.best_score:,.6g} for its best policy"
+        return text
+
+
+def open_run(
+    folder: str | Path,
+    env: Any = None,
+    *,
+    eval_env: Any = None,
+    algorithm: Any = None,
+    callbacks: Any = (),
+    trust: bool = False,
+) -> TrainedRun:
+    """The run in a folder. What was given to `train` as an object, and is needed, must be given again here.
+
+    With `trust`, a run from elsewhere may name code of its own.
+    """
+    path = SavedRun(folder).path
+    blocks: dict[str, Any] = next(iter(read_spec_file(path / "spec.json", recorded=True).values()), {})
+    recorded = pydash.get(blocks, "env.0") if isinstance(blocks.get("env"), list) else blocks.get("env")
+    objects: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
+    for place, given in (("", env), ("eval.", eval_env)):
+        maker, name = given.get("name") if isinstance(given, Mapping) else given, pydash.get(recorded, f"{place}name")
+        if isinstance(given, Mapping):
+            arguments |= {f"env.{place}{key}": value for key, value in given.items() if key != "name"}
+        if maker is not None and not isinstance(maker, str) and ":" in str(name):
+            objects[name] = maker_of(maker)
+        elif maker is not None:
+            naming = Naming(objects)
+            arguments[f"env.{place}name"], objects = naming.env_block(maker)["name"], naming.objects
+    if algorithm is not None and not isinstance(algorithm, str | Mapping):
+        objects[pydash.get(blocks, "agent.algorithm.name")] = algorithm
+    names = [pydash.get(entry, "name", entry) for entry in pydash.get(blocks, "meta.callbacks", ())]
+    for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        label = getattr(callback, "__name__", type(callback).__name__)
+        fitting = (name for name in names if name.rpartition(":")[2].rstrip("_") == label and name not in objects)
+        if not isinstance(callback, str | Mapping):
+            objects[next(fitting, f"{GIVEN}:{label}")] = callback
+    return TrainedRun(path, objects, arguments, trust)
+
+
+def carry_out(work: Any, display: Display) -> Path:
+    """Run a trial or a search, and return its folder."""
+    try:
+        work.run(display.watch)
+    except KeyboardInterrupt as stop:
+        if work.record:
+            stop.add_note(f"To go on: slm_lab.open_run({str(work.out)!r}).resume()")
+        raise
+    return Path(work.out)
+
+
+def held_out_keys(block: dict[str, Any]) -> dict[str, Any]:
+    """For `env.eval`, from the block of a whole environment. It takes none of training's arguments."""
+    return {"kwargs": {}} | {key: value for key, value in block.items() if key not in ("kind", "max_frame")}
+
+
+def unrecorded_arguments(envs: Sequence[EnvSettings]) -> dict[str, Any]:
+    """Overrides for those keys of some environments that hold what a recorded spec cannot, such as a DataFrame."""
+    overrides = {}
+    for e, env in enumerate(envs):
+        wrappers = [{"name": wrapper.name, "kwargs": wrapper.kwargs} for wrapper in getattr(env, "wrappers", ())]
+        for key, value in {"kwargs": env.kwargs, "wrappers": wrappers, "eval": env.eval}.items():
+            (encoder := Encoder())(value)
+            if encoder.unrecorded:
+                overrides[f"env.{e}.{key}" if len(envs) > 1 else f"env.{key}"] = value
+    return overrides

@@ -1,0 +1,53 @@
+"""The lab's keys for what Stable-Baselines3 and CleanRL call by other names."""
+
+_LAB_KEYS = {
+    "learning_rate": "agent.net.optim_spec.lr",
+    "lr": "agent.net.optim_spec.lr",
+    "n_steps": "agent.algorithm.time_horizon (for A2C, training_frequency; for a replay, num_step_returns)",
+    "num_steps": "agent.algorithm.time_horizon",
+    "batch_size": "agent.algorithm.minibatch_size for PPO, and agent.memory.batch_size with a replay",
+    "n_epochs": "agent.algorithm.training_epoch",
+    "update_epochs": "agent.algorithm.training_epoch",
+    "gamma": "agent.algorithm.gamma",
+    "gae_lambda": "agent.algorithm.lam",
+    "clip_range": "agent.algorithm.clip_eps_spec",
+    "clip_coef": "agent.algorithm.clip_eps_spec",
+    "clip_range_vf": "agent.algorithm.clip_vloss",
+    "normalize_advantage": "agent.algorithm.normalize_advantages",
+    "ent_coef": "agent.algorithm.entropy_coef_spec (for SAC, alpha_init and alpha_lr)",
+    "vf_coef": "agent.algorithm.val_loss_coef",
+    "max_grad_norm": "agent.net.clip_grad_val",
+    "use_sde": "agent.algorithm.noise_color",
+    "sde_sample_freq": "agent.algorithm.noise_color",
+    "buffer_size": "agent.memory.max_size",
+    "learning_starts": "agent.algorithm.training_start_step",
+    "train_freq": "agent.algorithm.training_frequency",
+    "gradient_steps": "agent.algorithm.training_iter",
+    "tau": "agent.net.polyak_coef",
+    "target_update_interval": "agent.net.update_frequency",
+    "exploration_fraction": "agent.algorithm.explore_var_spec.end_fraction",
+    "exploration_initial_eps": "agent.algorithm.explore_var_spec.start_val",
+    "exploration_final_eps": "agent.algorithm.explore_var_spec.end_val",
+    "action_noise": "agent.algorithm.explore_var_spec",
+    "target_policy_noise": "agent.algorithm.target_noise",
+    "replay_buffer_class": "agent.memory.name",
+    "policy": "agent.net.type, which by default follows the observations",
+    "policy_kwargs": "agent.net",
+    "net_arch": "agent.net.hid_layers",
+    "activation_fn": "agent.net.hid_layers_activation",
+    "ortho_init": "agent.net.init_fn",
+    "device": "agent.net.gpu",
+    "n_envs": "env.num_envs",
+    "total_timesteps": "env.max_frame",
+    "n_timesteps": "env.max_frame",
+    "env_kwargs": "env.kwargs",
+    "tensorboard_log": "meta.tensorboard",
+    "eval_freq": "meta.eval_frequency",
+    "n_eval_episodes": "meta.eval_episodes",
+    "callback": "meta.callbacks",
+}
+
+
+def lab_key_advice(name: str) -> str:
+    """A sentence that gives the lab's key for this name, if it has one."""
+    return f"The lab's key for that is {_LAB_KEYS[name]}." if name in _LAB_KEYS else ""
