@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
 from lab import ROOT, timed
 from sweep_bare import Bare
 from sweep_meter import Case, Job
@@ -22,6 +23,17 @@ _CARDS, _LENGTH = "Blackjack-v1", SHAPES[CAR][-1]
 _RANDOM_PLAY = 10_000  # the frames that measure a trial's baseline
 _CORE = "torch, gymnasium, pydantic, typer"
 _PLOTTING = f"{_CORE}, pandas, matplotlib.figure"
+_FEATURES: dict[str, Block] = {
+    "slm_lab.train": {},
+    "slm_lab.train, with a callback": {"meta.callbacks": ["sweep_modes:Idle"]},
+    "slm_lab.train, held out": {"env.eval": {"max_t": 100}},
+    "slm_lab.train, with info keys": {"env.info_keys": [{"key": "costs.fuel", "reduce": "sum"}]},
+}
+
+
+class Idle(slm_lab.Callback):
+    def on_episode(self, session: Any, episode: Any) -> None:
+        pass
 
 
 class Mode(NamedTuple):
@@ -41,6 +53,13 @@ class ModeCases:
 
     def python(self) -> Iterator[Case]:
         yield Case("Session.run", 3000, "frames", "env + products + plots", self._session)
+        for name, feature in _FEATURES.items():
+            yield Case(name, 3000, "frames", "env + products + plots", partial(self._train_from_python, feature))
+        yield Case("TrainedRun.evaluate", 10, "episodes", "env + products", self._evaluate_from_python)
+        yield Case("Policy.act, sampled", 2000, "actions", "products", partial(self._ask, "act", {"sample": True}))
+        yield Case("Policy.value", 500, "values", "products", partial(self._ask, "value", {}))
+        yield Case("A search across environments", 2, "settings", "a worker's start + env + plots", self._paper)
+        yield Case("Reading YAML", 20, "specs", "PyYAML", self._read_yaml)
         yield Case("Trial.run", 2, "sessions", "env + products + plots", self._trial)
         yield Case("Trial.resume", 20_000, "frames saved", "reading + env + plots", self._resume)
         yield Case("Experiment.run", 6, "trials", "a worker's start + env + plots", self._experiment)
@@ -113,6 +132,41 @@ class ModeCases:
     def _session(self, frames: int, out: Path) -> Job:
         spec = spec_of("PPO", CAR, frames)
         return Job(lambda: slm_lab.Session(spec, out).run(), partial(self._least_run, spec))
+
+    def _train_from_python(self, feature: Block, frames: int, out: Path) -> Job:
+        spec = spec_of("PPO", CAR, frames)
+        overrides = {"meta": spec.written["meta"], **feature}
+        work = partial(slm_lab.train, spec.written["env"], spec.written["agent"], out=out, overrides=overrides)
+        return Job(lambda: work().summary, partial(self._least_run, spec))
+
+    def _evaluate_from_python(self, episodes: int, _: Path) -> Job:
+        step = self._bare.frame({"name": CAR}) + self._acting(1)
+        run = slm_lab.open_run(self._short_run())
+        return Job(lambda: run.evaluate(episodes=episodes), lambda played: played.length.sum() * step)
+
+    def _ask(self, method: str, options: Block, calls: int, _: Path) -> Job:
+        policy = slm_lab.load_policy(self._short_run())
+        ask = partial(getattr(policy, method), policy.observation_space.sample(), **options)
+        return Job(lambda: [ask() for _ in range(calls)], lambda _: calls * self._acting(1))
+
+    def _paper(self, settings: int, out: Path) -> Job:
+        names = [_CARDS, "FrozenLake-v1"]
+        search = {"env.name__grid_search": names, "agent.name__grid_search": list(map(str, range(settings)))}
+        spec = spec_of("Random", _CARDS, 500, {"search": search})
+        playing = settings * sum(1000 * self._bare.frame({"name": name}) for name in names)
+        return Job(
+            lambda: slm_lab.Experiment(spec, out).run(),
+            lambda _: self._bare.start(_CORE) + playing + self._bare.plots(out),
+        )
+
+    def _read_yaml(self, specs: int, out: Path) -> Job:
+        out.mkdir()
+        text = "".join(yaml.safe_dump({f"s{n}": spec_of("PPO", CAR, 1000).to_json()}) for n in range(specs))
+        (out / "specs.yaml").write_text(text)
+        return Job(
+            lambda: slm_lab.load_spec(out / "specs.yaml", "s0"),
+            lambda _: self._bare.once(partial(yaml.safe_load, text)),
+        )
 
     def _trial(self, sessions: int, out: Path) -> Job:
         spec = spec_of("PPO", CAR, 600, {"meta.max_session": sessions})

@@ -19,6 +19,7 @@ from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.ecology.settings import EcologySettings
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
+from slm_lab.env.info_keys import InfoKey
 from slm_lab.env.pettingzoo.settings import PettingZooSettings
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.env.unity.settings import UnitySettings
@@ -70,6 +71,7 @@ def render() -> str:
         table("### kind: pettingzoo", PettingZooSettings, SteppedSettings.model_fields),
         table("### kind: unity", UnitySettings, EnvSettings.model_fields),
         table("### kind: ecology", EcologySettings, EnvSettings.model_fields, str(EcologySettings.__doc__)),
+        table("### env.info_keys", InfoKey, note=str(InfoKey.__doc__)),
         table("## body", BodySettings),
         table("## meta", MetaSettings),
         table("### meta.objective", Objective, note=str(Objective.__doc__)),

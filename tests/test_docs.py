@@ -7,6 +7,8 @@ import runpy
 import shlex
 import sys
 
+import nbclient
+import nbformat
 import pytest
 from typer.testing import CliRunner
 
@@ -72,6 +74,24 @@ def test_getting_started(tmp_path, monkeypatch):
     names = runpy.run_path("cell.py")
     assert (names["scores"], names["curve"].total_reward.iloc[-1], names["action"]) == ([-5, -5], -5, 1)
     assert logging.getLogger("slm_lab").propagate
+
+
+def test_the_callback_example(tmp_path, monkeypatch, no_report):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "example.py").write_text(*fenced("callbacks.md", "python"))
+    run = runpy.run_path("example.py")["run"]
+    assert run.summary["sessions"][0]["frames"] < 50_000
+    assert slm_lab.load_run(run, "train")[0, 0, 0].pole_length.max() == pytest.approx(0.7)
+
+
+def test_the_notebook_runs_in_a_kernel_with_a_progress_bar(tmp_path):
+    notebook = nbformat.read(DOCS / "a-day.ipynb", 4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("FRAMES = 100_000", "FRAMES = 1_200").replace("seeds=3", "seeds=1")
+    nbclient.execute(notebook, cwd=tmp_path)
+    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert "data:image/png" in shown and "display_data" in shown
+    assert list(tmp_path.glob("data/*/export/*.onnx")) and list(tmp_path.glob("data/*/comparison.tex"))
 
 
 def test_every_public_name_loads_and_completes():

@@ -54,6 +54,15 @@ class Naming:
             for entry in listed
         ]
 
+    def search_block(self, search: Mapping[str, Any]) -> dict[str, Any]:
+        """A listed value may be a class, or a function that makes an environment."""
+        return {
+            key: [self.reference(value, "env") if callable(value) else value for value in values]
+            if isinstance(values, list | tuple)
+            else values
+            for key, values in search.items()
+        }
+
     def with_names(self, value: Any) -> Any:
         """A block in which each class has given way to its reference. Arguments in `kwargs` stay as they are."""
         if isinstance(value, Mapping):

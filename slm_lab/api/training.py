@@ -53,7 +53,7 @@ def train(
         "meta.seed": seed,
         "meta.max_session": seeds,
         "meta.callbacks": naming.callbacks(callbacks or ()) or None,
-        "search": search and dict(search),
+        "search": search and naming.search_block(search),
     }
     changes = {path: value for path, value in keys.items() if value is not None} | naming.overrides(overrides)
     if not {"max_frame", "max_generation"} & {*blocks["env"], *(path.rpartition(".")[2] for path in changes)}:

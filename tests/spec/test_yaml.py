@@ -77,7 +77,7 @@ def test_a_torcharc_net_learns_resumes_and_is_loaded(tmp_path, monkeypatch, no_r
     stop_at(300, session_of(spec, tmp_path / "run").run, monkeypatch)
     assert slm_lab.Trial.resume(tmp_path / "run").run()["sessions"][0]["score"] == 1
     assert outcome(tmp_path / "run") == finished(spec, tmp_path / "whole")
-    assert [slm_lab.load_policy(tmp_path / "run").act(side) for side in (5, 6)] == [0, 1]
+    assert slm_lab.open_run(tmp_path / "run").evaluate(episodes=20).total_reward.min() == 1
 
 
 @pytest.mark.parametrize(
