@@ -81,7 +81,7 @@ def add_legend(figure: Figure, columns: int = 4) -> None:
     lines = [line for axes in figure.axes for line in axes.lines if line.get_gid()]
     entries = {clipped(str(line.get_gid()), 130 // columns): line for line in lines}
     if entries:
-        figure.legend(entries.values(), entries, loc="upper right", ncols=columns, borderaxespad=0.1)
+        figure.legend(entries.values(), entries, loc="upper right", ncols=columns, borderaxespad=0.5)
 
 
 def draw_curve(

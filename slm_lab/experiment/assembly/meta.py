@@ -86,12 +86,14 @@ class MetaSettings(Settings):
     def _can_stop(self) -> Self:
         if self.eval_generations and isinstance(self.eval_frequency, int):
             raise SpecError("is given beside eval_frequency. Keep one.", "eval_generations")
-        for key in ("stop_return", "pruner") if self.eval_frequency is None and not self.eval_generations else ():
-            if getattr(self, key) is not None:
-                raise SpecError("needs evaluations along the way, but eval_frequency is null", key)
+        self.require_evaluations_for("stop_return")
         if self.tensorboard:
             from slm_lab.analysis.tensorboard import import_tensorboard
 
             with under("tensorboard"):
                 import_tensorboard()
         return self
+
+    def require_evaluations_for(self, key: str) -> None:
+        if getattr(self, key) is not None and self.eval_frequency is None and not self.eval_generations:
+            raise SpecError("needs evaluations along the way, but eval_frequency is null", key)

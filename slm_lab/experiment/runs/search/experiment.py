@@ -221,5 +221,12 @@ class Experiment:
         if self.plan.env_parameters and value is not None:
             outcome = "finished"  # its score is relative to those of the others
         ended = len(self._study.trials) - len(self._left)
-        log.info("Trial %s %s (%d of %d done)", self._trials(number), outcome, ended, self.plan.settings)
+        log.info(
+            "Trial%s %s %s (%d of %d done)",
+            "s" * bool(self.plan.env_parameters),
+            self._trials(number),
+            outcome,
+            ended,
+            self.plan.settings,
+        )
         self._standings.refresh()

@@ -17,7 +17,7 @@ from slm_lab.experiment.runs.search.space import MAX_TRIALS, Parameter, grid_siz
 from slm_lab.experiment.session.parts import Starts, read_starts, with_seed
 from slm_lab.experiment.session.session import BaseSession
 from slm_lab.space.logs import EVAL_COLUMNS, SUCCESS, TRAIN_COLUMNS
-from slm_lab.spec.errors import SpecError, from_source, nearest, show
+from slm_lab.spec.errors import SpecError, from_source, nearest, show, under
 from slm_lab.spec.overrides import apply_overrides, fill_variables
 from slm_lab.spec.values import encode
 
@@ -52,6 +52,8 @@ class Plan:
             self.parameters = read_parameters(self.blocks)
             _require_few(grid_size(self.parameters))
             _check_objective(spec)
+            with under("meta"):
+                spec.meta.require_evaluations_for("pruner")
         self._tried: list[tuple[dict[str, Any], EnvSettings]] = []  # the example's environments, before and after
         self.env_parameters: list[Parameter] = []
         example = self._example(spans=spec.meta.format > 1)
