@@ -59,7 +59,8 @@ class Agent:
         self.body_a, self.action_a = aeb_space.body_space.for_agent(a), aeb_space.action.for_agent(a)
         self.loss_a, self.explore_var_a = aeb_space.loss.for_agent(a), aeb_space.explore_var.for_agent(a)
         self.groups, self._clocks = self.body_a.groups, algorithm.context.clocks
-        self._samples = samples
+        self._samples, self._name = samples, algorithm.settings.name
+        self._may_cheat = ":" in self._name  # the built-in algorithms are known to follow masks
         aeb_space.on_add.append(self._add_group)
         for group in self.groups:
             self._seat(group)
@@ -67,6 +68,9 @@ class Agent:
     def space_act(self, state_a: DataSpace) -> DataSpace:
         """Choose an action for every row. Only those of due rows take effect."""
         self.algorithm.space_act(state_a, self.action_a, self.rng, self.greedy)
+        for group in self.groups if self._may_cheat else ():
+            if group.seats and group.active:  # a game takes an illegal move as a loss, or does worse
+                group.require_legal(np.flatnonzero(group.rows.due), self._name)
         return self.action_a
 
     def space_update(self) -> tuple[DataSpace, DataSpace]:

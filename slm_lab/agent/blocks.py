@@ -1,15 +1,15 @@
 """The base settings of an agent and of its parts. `settings.AgentSettings` adds what needs their classes."""
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from slm_lab.agent.net.base import NETS, NetSettings
 from slm_lab.agent.schedules import ScheduledSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.spec.errors import under
-from slm_lab.spec.settings import AS_LIST, Count, Fraction, Real, Settings
+from slm_lab.spec.settings import AS_LIST, Count, Fraction, NonNegative, Real, Settings, either
 
 # Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
 _HEAVY = 2**23
@@ -48,6 +48,22 @@ class MemorySettings(ScheduledSettings):
     """A built-in memory, or `package.module:Class`."""
 
 
+class LeagueSettings(Settings):
+    size: Annotated[Count, Field(le=1000)] = 32
+    """The most earlier selves in the pool. Once it is full, they are thinned evenly over the run."""
+    interval: Count | None = None
+    """Frames between two of them, or generations where the budget counts those. By default, as many
+    as fill the pool by the end of the budget."""
+    self_play: Fraction = 0.35
+    """The share of games that it plays against itself as it is now. An evolving agent plays none."""
+    focus: NonNegative = 2.0
+    """A member is drawn in proportion to (1 − the agent's win rate against it) to this power. 0 draws evenly."""
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+
 class AgentBlocks(Settings):
     name: str | None = None
     """A label for plots and messages. By default, the algorithm's name."""
@@ -62,12 +78,17 @@ class AgentBlocks(Settings):
     """Glob patterns over the names of a PettingZoo environment's agents, or of Unity's behaviours."""
     share_weights: bool = True
     """With false, each body has its own weights, optimiser state and experience."""
+    seat_ids: Annotated[list[str] | Literal["auto"], either('a list of seats, or "auto"')] = "auto"
+    """Seats whose observations get a one-hot entry that says which of these they are. `auto` is all of the agent's,
+    where they share weights and two of them are seen to get the same observation."""
+    league: Annotated[LeagueSettings | None, BeforeValidator(lambda given: None if given is False else given)] = None
+    """`true`, or a block: in a game, train against a pool of the agent's earlier selves."""
     init_pool: Count | None = None
     """Where bodies have their own weights: each life starts from one of this many sets. By default, from a new one."""
     init_from: StartSettings | None = None
     """A run whose weights to start from. What this block leaves out of `algorithm` and `net` is that run's."""
     frozen: bool = False
-    """Act greedily, and never learn."""
+    """Never explore or learn. It acts as in an evaluation."""
 
     @property
     def nets(self) -> dict[str, NetSettings]:
@@ -78,6 +99,10 @@ class AgentBlocks(Settings):
         """For an agent with nets: the settings of its actor, or of its critic."""
         assert self.net
         return (self.critic_net if critic else None) or self.net
+
+    @property
+    def told_seats(self) -> list[str]:
+        return [] if isinstance(self.seat_ids, str) else self.seat_ids
 
     @property
     def memory_settings(self) -> MemorySettings:

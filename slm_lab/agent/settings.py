@@ -78,6 +78,7 @@ class AgentSettings(AgentBlocks):
         agent, chosen = self, self.given("net.type") or self.given("net.hid_layers")
         if self.net and self.net.type == "MLPNet" and not chosen and self.suits_convolutions(states):
             agent = self.parse(self._given | {"net": (self._given.get("net") or {}) | {"type": "ConvNet"}})
+            agent = agent.replace(seat_ids=self.seat_ids)
         parts = agent.nets
         for key, part in parts.items():
             if part.type == "MLPNet" and len(states) > 1 and self.share_weights and getattr(part, "hid_layers", None):

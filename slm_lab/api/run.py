@@ -2,6 +2,7 @@
 
 import base64
 import html
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -104,10 +105,8 @@ class TrainedRun:
 
     def resume(self, frames: float | None = None, *, overrides: Mapping[str, Any] | None = None) -> Self:
         """Go on from the latest checkpoint, to the run's budget or to `frames` in all."""
-        naming, kind = Naming(self._objects), Trial
+        naming, kind = Naming(self._objects), experiment_class() if self._saved.is_search else Trial
         changes = self._arguments | ({} if frames is None else {"env.max_frame": frames}) | naming.overrides(overrides)
-        if self._saved.is_search:
-            from slm_lab.experiment.runs.search.experiment import Experiment as kind  # type: ignore[assignment]
         self._objects = naming.objects
         vars(self).pop("policy", None)
         with giving(self._objects), Display() as display:
@@ -184,6 +183,14 @@ def open_run(
         if not isinstance(callback, str | Mapping):
             objects[next(fitting, f"{GIVEN}:{label}")] = callback
     return TrainedRun(path, objects, arguments, trust)
+
+
+def experiment_class() -> Any:
+    """It is imported on demand, as Optuna is slow to load. In a notebook, that asks for widgets which go unused."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from slm_lab.experiment.runs.search.experiment import Experiment
+    return Experiment
 
 
 def carry_out(work: Any, display: Display) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from slm_lab.api.naming import Naming
-from slm_lab.api.run import TrainedRun, carry_out, held_out_keys, unrecorded_arguments
+from slm_lab.api.run import TrainedRun, carry_out, experiment_class, held_out_keys, unrecorded_arguments
 from slm_lab.cli.progress import Display
 from slm_lab.env.gymnasium.lookup import ADD_KIND
 from slm_lab.experiment.assembly.spec import make_spec
@@ -74,6 +74,4 @@ def _prepare(blocks: dict[str, Any], changes: dict[str, Any], out: str | Path | 
     spec = make_spec(blocks, "_".join(names).lower(), overrides=changes)
     if not spec.search:
         return Trial(spec, out)
-    from slm_lab.experiment.runs.search.experiment import Experiment
-
-    return Experiment(spec, out)
+    return experiment_class()(spec, out)

@@ -57,7 +57,17 @@ def run(
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="Extract with an .onnx or .keras model.")] = None,
     seed: Annotated[int | None, _number("The seed of those episodes.")] = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Record into a .gif or an .mp4.")] = None,
-    others: Annotated[list[str] | None, typer.Option("--with", metavar="RUN", help="A run to compare with.")] = None,
+    others: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--with",
+            metavar="RUN",
+            help="A run to compare with. In a game, an opponent: a run, Random or module:function.",
+        ),
+    ] = None,
+    seat: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The seat that you play. Default: the first.")
+    ] = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Let a run from elsewhere call the code that it names.")
     ] = False,
@@ -78,6 +88,8 @@ def run(
       check        validate the spec and show what it builds; train and write nothing
       eval@RUN     score saved policies on fresh episodes
       enjoy@RUN    show or record a saved policy
+      rate@RUN     rate a game's policies against each other
+      play@RUN     take a seat against the saved policy
       export@RUN   write the policy as ONNX
       extract      record episodes into a dataset; extract@RUN plays a saved policy
       report@RUN   rebuild the report, or compare runs
@@ -97,7 +109,7 @@ def run(
             "agent": agent,
         }
         options |= {"checkpoint": checkpoint, "episodes": episodes, "seed": seed, "video": video, "with": others}
-        options |= {"frames": frames, "policy": policy}
+        options |= {"frames": frames, "policy": policy, "seat": seat}
         request = Request(arguments, options, trust)
         with _standard_output(reserved=as_json) as output:
             with first_imports():

@@ -7,12 +7,14 @@ from typing import Any, TextIO
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.cli import printing
+from slm_lab.cli.playing import play_in_terminal
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
 from slm_lab.experiment.assembly.changes import inherit_env_keys
 from slm_lab.experiment.assembly.spec import Spec, load_playback_spec, load_run_spec, load_spec
 from slm_lab.experiment.runs.extraction import extract
 from slm_lab.experiment.runs.footprint import Footprint, sessions_at_once
+from slm_lab.experiment.runs.matches import Match, rate
 from slm_lab.experiment.runs.playback import Playback, playback_of
 from slm_lab.experiment.runs.trial import Session, Trial
 from slm_lab.rollout.policy import load_policy
@@ -31,7 +33,14 @@ def run(request: Request, output: TextIO, wants_json: bool) -> None:
                 work = _prepare(request)
                 result = work.run(display.watch)
             else:
-                others = {"check": _check, "report": _report, "extract": _extract, "export": _export}
+                others = {
+                    "check": _check,
+                    "report": _report,
+                    "extract": _extract,
+                    "export": _export,
+                    "rate": _rate,
+                    "play": _take_a_seat,
+                }
                 result = others.get(request.mode, _play)(request)
     except BaseException:
         if work and work.record and wants_json:  # the summary names the failure
@@ -98,6 +107,8 @@ def _playback(request: Request, saved: SavedRun, trial: int | None) -> Playback:
         raise SpecError(
             f"{request.mode} plays the agents as they were saved, so --set can change only env, body and meta"
         )
+    against = {"meta.eval_against": options["with"]} if options["with"] else {}
+    request.overrides = [*dict(request.overrides, **against).items()]
     if spec := _given_spec(request):
         spec = inherit_env_keys(spec, load_playback_spec(saved, entries[0]["trial"], held_out=False))
     else:
@@ -123,6 +134,22 @@ def _play(request: Request) -> dict[str, Any]:
     if out and request.mode == "eval":
         write_atomically(out / "summary.json", as_json(result))
     return result
+
+
+def _match(request: Request) -> Match:
+    saved, options = SavedRun(request.run, request.trust), request.options
+    entry = saved.best_session(options["trial"], options["session"])
+    return Match(saved, entry, load_playback_spec(saved, entry["trial"], request.overrides), options["seed"])
+
+
+def _rate(request: Request) -> dict[str, Any]:
+    return rate(_match(request), request.options["with"] or [], request.options["episodes"], request.out)
+
+
+def _take_a_seat(request: Request) -> dict[str, Any]:
+    return play_in_terminal(
+        _match(request), request.options["seat"], request.options["checkpoint"], request.options["episodes"]
+    )
 
 
 def _extract(request: Request) -> dict[str, Any]:

@@ -57,6 +57,14 @@ def describe(mode: str, result: dict[str, Any]) -> str:
             f"{result['episodes']:,} episodes, {result['frames']:,} frames, mean return {result['mean_return']:.1f}"
         )
         return f"{totals}\nDataset: {result['dataset_id']}, with MINARI_DATASETS_PATH={result['out']}"
+    if mode == "rate":
+        rows = [
+            f"{row['rating']:7,.0f}  ({row['low']:,.0f} to {row['high']:,.0f})  {row['player']}"
+            for row in result["ratings"]
+        ]
+        return "\n".join([*rows, *(f"Wrote {file}" for file in result["files"])])
+    if mode == "play":
+        return "You won {won}, drew {drawn} and lost {lost}.".format(**result)
     if mode == "report":
         return f"Report: {result['report']}"
     entries = result["sessions"]
@@ -119,6 +127,7 @@ def _session(entry: dict[str, Any], names_trial: bool) -> list[str]:
         about = f"its {entry['checkpoint']} policy, from frame {entry['checkpoint_frame']:,}"
     trial = f"Trial {entry['trial']}, session" if names_trial else "Session"
     lines = [f"{trial} {entry['session']}, seed {entry['seed']}: {about}"]
+    lines[0] += f", scored against {', '.join(entry['against'])}" if entry.get("against") else ""
     if "extinct" in entry:
         return [*lines, f"  {describe_population(entry).capitalize()}"]
     for body in bodies[:MAX_BODIES]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from slm_lab.env.findings import Survey
 from slm_lab.env.held_out import held_out_block
 from slm_lab.env.info_keys import InfoKey, check_info_keys, column_names
 from slm_lab.space.aeb_space import AEBSpace, StepSpace
@@ -62,6 +63,7 @@ class EnvSettings(Settings):
     """The keys in which evaluation's environment differs: `name`, `kwargs`, `wrappers`, `max_t` and `isolation`."""
 
     _held_out: Self | None = PrivateAttr(None)
+    _survey: Survey | None = PrivateAttr(None)
 
     @classmethod
     def rewrite(cls, block: dict[str, Any]) -> dict[str, Any]:
@@ -111,6 +113,19 @@ class EnvSettings(Settings):
             return None
         following = {key: getattr(self, key) for key in _FOLLOWING_KEYS if key in type(self).model_fields}
         return self._held_out.replace(**following)
+
+    @property
+    def survey(self) -> Survey:
+        return self._survey or Survey()
+
+    @property
+    def was_surveyed(self) -> bool:
+        return self._survey is not None
+
+    def with_survey(self, survey: Survey) -> Self:
+        settings = self.replace()
+        settings._survey = survey
+        return settings
 
     def for_evaluation(self) -> Self:
         return self.held_out or self

@@ -1,5 +1,6 @@
 """What trying an environment has shown."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,3 +23,17 @@ def unrepeatable_text(name: str) -> str:
         f"One seed does not give one run: {name} played two different episodes from the same seed and actions, so it "
         "is not repeatable. Have it draw all that is random from the seed of its reset, as self.np_random does."
     )
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What random play has shown of a game with a fixed set of seats."""
+
+    seats: Sequence[str] = ()
+    rivals: Sequence[Sequence[str]] = ()  # its sides, if it is competitive
+    alike: Sequence[tuple[str, str]] = ()  # pairs of seats that have had the same observation
+
+    @property
+    def sides(self) -> Sequence[Sequence[str]]:
+        """Where it is not known to be competitive, each seat is a side."""
+        return self.rivals or [[seat] for seat in self.seats]

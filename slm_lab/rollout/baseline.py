@@ -9,15 +9,15 @@ from slm_lab.agent.blocks import AlgorithmSettings
 from slm_lab.agent.context import Context
 from slm_lab.env.base import ENV_KINDS, Env, Purpose
 from slm_lab.rollout.allowance import Allowance
-from slm_lab.rollout.evaluation import Evaluator
+from slm_lab.rollout.evaluation import Evaluator, Rules
 
 COLUMNS = ("a", "e", "b", "episodes", "total_reward")
 BaselineRow = tuple[int, int, int, int, float]
 _ROUND, _EPISODES, _STEPS = 10, 100, 10_000
 
 
-def random_returns(env: Env, purpose: Purpose, allowance: Allowance) -> list[BaselineRow]:
-    """A row for each body, with every seat played at random.
+def random_returns(env: Env, purpose: Purpose, allowance: Allowance, rules: Rules) -> list[BaselineRow]:
+    """A row for each body, with every seat played at random, but for those of the `rules`' opponents.
 
     It plays 100 episodes, or fewer if they take 10,000 steps or more than an evaluation's `allowance`.
     """
@@ -29,7 +29,7 @@ def random_returns(env: Env, purpose: Purpose, allowance: Allowance) -> list[Bas
     side_by_side = min(allowance.side_by_side, _STEPS / allowance.max_t)
     allowance = Allowance(allowance.max_t, min(allowance.steps, _STEPS), allowance.steps_if_cut, side_by_side)
     with closing(
-        Evaluator(players, env.settings.for_evaluation(), env.e, seating, purpose, _ROUND, allowance)
+        Evaluator(players, env.settings.for_evaluation(), env.e, seating, purpose, _ROUND, allowance, rules)
     ) as evaluator:
         episodes = evaluator.run(purpose.seed, _EPISODES)
     rows = []

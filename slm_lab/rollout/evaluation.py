@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +13,22 @@ from slm_lab.env.base import ENV_KINDS, Env, EnvSettings, Purpose
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.loop import Loop
+from slm_lab.rollout.opponents import Opponent, Substitution
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.group import Group
-from slm_lab.space.logs import episode_metrics, mean_by_body
+from slm_lab.space.logs import AGAINST, episode_metrics, mean_by_body
 from slm_lab.space.rows import Columns, join
 from slm_lab.space.seating import Seating
 from slm_lab.space.seeds import derive_seed, seeded_globals, stream
 from slm_lab.spec.errors import RunError
+from slm_lab.storage.files import printable
 from slm_lab.workers.watchdog import Watchdog
+
+
+class Rules(NamedTuple):
+    samples: bool = False  # whether agents draw from their policies
+    lineups: Sequence[Mapping[str, Opponent]] = ()  # in a game: opponents by seat. Each lineup gets all the episodes.
+    drops_repeats: bool = False  # whether a game that cannot go another way counts once
 
 
 class Evaluator:
@@ -41,10 +49,10 @@ class Evaluator:
         purpose: Purpose,
         episodes: int,
         allowance: Allowance,
-        samples: bool = False,
+        rules: Rules | None = None,
     ) -> None:
-        """The number of copies in `purpose` is chosen here. If it `samples`, agents draw from their policies."""
-        self.settings, self._samples = settings, samples
+        """The number of copies in `purpose` is chosen here."""
+        self.settings, self.rules = settings, rules or Rules()
         self._algorithms, self._place = algorithms, (settings, e, seating)
         self.episodes, self.allowance = episodes, allowance
         self._kind = ENV_KINDS.find(settings.kind)
@@ -56,11 +64,34 @@ class Evaluator:
         self._purpose = replace(purpose, copies=copies, evaluation=True)
         self.loop: Loop | None = None
         self.carried: list[Any] = []  # the attributes that its copies had after their latest episodes
-        self.shortfall, self.has_cut = "", False
+        self.shortfall, self.has_cut, self.has_repeated = "", False, False
+        self._lineup: Mapping[str, Opponent] = {}
+        self._has_drawn = False  # whether a player has used its random stream
+        self._courses: list[np.ndarray] = []  # for each copy in each round, a number that stands for all that happened
 
     def run(self, seed: int, count: int | None = None, on_tick: Callable[[Env], None] | None = None) -> Columns:
-        """The episodes, each with the `a` and `b` of the body that played it."""
-        count, blocks, steps, self.has_cut = count or self.episodes, [], 0, False
+        """The episodes, each with the `a` and `b` of the body that played it. Those of opponents are left out.
+
+        Against several opponents, each has a column that holds the returns against it.
+        """
+        count, blocks = count or self.episodes, []
+        self.has_cut = self.has_repeated = False
+        lineups, names = self.rules.lineups or [{}], opponent_names(self.rules.lineups)
+        for index, lineup in enumerate(lineups):
+            played = self.run_lineup(lineup, derive_seed(seed, "lineup", index) if index else seed, count, on_tick)
+            played = {name: column[~played["is_opponent"]] for name, column in played.items()}
+            for name in names if len(names) > 1 else ():
+                is_theirs = name in (opponent.name for opponent in lineup.values())
+                played[f"{AGAINST}{printable(name)}"] = played["total_reward"] + (0 if is_theirs else np.nan)
+            blocks.append(played)
+        return join(blocks)
+
+    def run_lineup(
+        self, lineup: Mapping[str, Opponent], seed: int, count: int, on_tick: Callable[[Env], None] | None = None
+    ) -> Columns:
+        """The episodes of all seats, each with the number of its `game`, and whether it `is_opponent`'s."""
+        blocks, steps, shares = [], 0, len(self.rules.lineups) or 1
+        self._lineup, self._has_drawn, self._courses = lineup, False, []
         try:
             loop = self._open()
             env = loop.envs[0]
@@ -69,15 +100,21 @@ class Evaluator:
                 for group, episodes in self._play(loop, derive_seed(seed, first // copies), on_tick):
                     body, copy = np.divmod(episodes["row"], group.copies)
                     episodes |= {"a": np.full(len(body), group.a), "b": np.array(group.slots)[body]}
+                    taken = np.array([seat in lineup for seat in group.seats] or [False] * len(group.slots))
+                    episodes |= {"game": first + copy, "is_opponent": taken[body]}
                     blocks.append({name: column[first + copy < count] for name, column in episodes.items()})
-                steps += env.clock.frame
+                steps += shares * env.clock.frame
                 if steps >= self.allowance.steps or (self.has_cut and steps >= self.allowance.steps_if_cut):
                     break
         except RunError as error:
             error.args = (f"in an evaluation, {error}",)
             raise
         self.shortfall = self._explain(env.settings.name, min(first + copies, count), count)
-        return join(blocks)
+        played, courses = join(blocks), np.concatenate(self._courses)[:count]
+        if self.rules.drops_repeats and env.has_seats and len(courses) > 1 and not (self._has_drawn or np.ptp(courses)):
+            self.has_repeated = True
+            return {name: column[played["game"] == 0] for name, column in played.items()}
+        return played
 
     def note_carried(self) -> None:
         if self.loop:
@@ -107,7 +144,7 @@ class Evaluator:
     def _build(self) -> Loop:
         env = self._kind(*self._place, self._purpose)
         space = AEBSpace(env.groups)
-        agents = [Agent(self._algorithms[a], a, space, stream(0), True, self._samples) for a in env.seating.counts]
+        agents = [Agent(self._algorithms[a], a, space, stream(0), True, self.rules.samples) for a in env.seating.counts]
         return Loop(space, agents, [env])
 
     def _play(self, loop: Loop, seed: int, on_tick: Callable[[Env], None] | None) -> list[tuple[Group, Columns]]:
@@ -117,6 +154,11 @@ class Evaluator:
         for agent in loop.agents:
             agent.rng = stream(seed, "act", agent.a)
         finished: dict[Group, np.ndarray] = {}  # the rows that have played their part
+        heeded = {group.a for group in env.groups if not (group.seats and self._lineup.keys() >= {*group.seats})}
+        streams = [*(agent.rng for agent in loop.agents if agent.a in heeded), stream(seed, "opponents")]
+        unused = [rng.bit_generator.state for rng in streams]
+        loop.interferences = {env.e: Substitution(env.groups, self._lineup, streams[-1])} if self._lineup else {}
+        course = np.zeros(env.purpose.copies)
         with seeded_globals(seed), Watchdog(loop.call):
             loop.reset(seed)
             for group in env.groups:
@@ -125,6 +167,8 @@ class Evaluator:
                 if on_tick:
                     on_tick(env)
                 loop.tick()
+                if self.rules.drops_repeats and env.has_seats:
+                    course = _continued(course, env.groups)
                 for group in env.groups:
                     finished[group] = finished.get(group, False) | group.rows.terminated | group.rows.truncated
                 if any(self._playing(env, group, finished[group]).any() for group in env.groups):
@@ -134,6 +178,8 @@ class Evaluator:
                     any(finished[group].any() for group in agent.groups) for agent in loop.agents
                 ):
                     break
+        self._has_drawn |= unused != [rng.bit_generator.state for rng in streams]
+        self._courses.append(course)
         return [(group, self._episodes(env, group, self._playing(env, group, finished[group]))) for group in env.groups]
 
     @staticmethod
@@ -152,6 +198,21 @@ class Evaluator:
             return episodes
         _, first = np.unique(episodes["row"], return_index=True)
         return {name: column[first] for name, column in episodes.items()}
+
+
+def opponent_names(lineups: Sequence[Mapping[str, Opponent]]) -> list[str]:
+    return list(dict.fromkeys(opponent.name for lineup in lineups for opponent in lineup.values()))
+
+
+def _continued(course: np.ndarray, groups: Sequence[Group]) -> np.ndarray:
+    """Mix a tick into each copy's number. Games that went differently are all but sure to end with others."""
+    for group in groups:
+        rows = group.rows
+        seen = rows.state.reshape(len(rows), -1)
+        marks = (seen @ np.sin(np.arange(1, seen.shape[1] + 1))) * rows.due + rows.reward * math.pi
+        for of_body in marks.reshape(-1, group.copies):
+            course = np.sin(course * math.e + of_body)
+    return course
 
 
 def score_bodies(e: int, episodes: Columns, info_keys: Sequence[str]) -> list[dict[str, Any]]:

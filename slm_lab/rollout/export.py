@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from slm_lab.rollout.policy import Policy
 from slm_lab.space.leaves import OUTLINES, SPACES, Path, choices, leaves, outlines
 from slm_lab.space.observations import MASK, Part
+from slm_lab.space.seat_ids import SEAT, bare_path
 from slm_lab.spec.errors import SpecError
 
 
@@ -30,6 +31,8 @@ class _Graph(nn.Module):
         learner: Any = policy.learner
         self.learner: Any = learner
         self._states, self._actions = policy.group.states, policy.group.actions
+        self._seat_index = policy.seat_index
+        self._parts = [part for part in self._states.parts if part.path != (SEAT,)]
         self._masked = "mask" in policy.group.rows.percept
         self._carries = {net.carry_key: net.carry_size for net in learner.acting_carriers}
         self._widths = [1, (self._states.frames - 1) * self._states.frame_width, *self._carries.values()]
@@ -37,7 +40,7 @@ class _Graph(nn.Module):
 
     def examples(self) -> dict[str, Tensor]:
         """Inputs for a batch of two, by name. Floats are float32, and choices int64."""
-        given = {_name("observation", part.path): _example(part) for part in self._states.parts}
+        given = {_name("observation", bare_path(part.path)): _example(part) for part in self._parts}
         if self._masked:
             given[MASK] = torch.ones(2, sum(self._actions.branches), dtype=torch.int8)
         return given | ({"state": torch.zeros(2, sum(self._widths))} if self._remembers else {})
@@ -47,8 +50,11 @@ class _Graph(nn.Module):
         return names + (["next_state"] if self._remembers else [])
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        parts, frames = self._states.parts, self._states.frames
-        features = torch.cat([_features(part, value) for part, value in zip(parts, inputs, strict=False)], 1)
+        parts, frames = self._parts, self._states.frames
+        values = {part.path: value for part, value in zip(parts, inputs, strict=False)}
+        if self._seat_index is not None:
+            values[SEAT,] = torch.full((inputs[0].shape[0],), self._seat_index)
+        features = torch.cat([_features(part, values[part.path]) for part in self._states.parts], 1)
         batch = {"mask": inputs[len(parts)] != 0} if self._masked else {}
         if self._remembers:
             started, earlier, *carries = inputs[-1].split(self._widths, 1)

@@ -12,11 +12,13 @@ import numpy as np
 from slm_lab.agent.agent import Agent
 from slm_lab.agent.evolution.base import Evolution
 from slm_lab.env.base import Env
+from slm_lab.rollout.league import Pool
 from slm_lab.rollout.loop import Loop
+from slm_lab.rollout.opponents import Opponent, lineups_against
 from slm_lab.rollout.scoring import Chunk, Outcome, Scorer, ScoringRules
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.rows import join
-from slm_lab.space.seeds import derive_seed
+from slm_lab.space.seeds import derive_seed, stream
 from slm_lab.spec.errors import RunError
 from slm_lab.storage.state import restore
 from slm_lab.workers.executor import Executor
@@ -62,6 +64,9 @@ class Generations(Loop):
         self._outcomes: dict[Span, Outcome] = {}
         self._losses = Counter[Span]()
         self._told_of_cut = False
+        self.pools: dict[int, Pool] = {}  # by `e`, for an agent with a league
+        self._league_lineups: dict[int, list[dict[str, Opponent]]] = {}  # against this generation's member of each
+        self._drawn: dict[int, int] = {}  # that member's frame
         self._attributes: list[dict[str, str]] = [{} for _ in envs]  # all that have been set, which each chunk carries
 
     def get_state(self) -> dict[str, Any]:
@@ -115,6 +120,11 @@ class Generations(Loop):
             [derive_seed(self._rules.seed, "generation", self.ticks, e, episode) for episode in range(episodes)]
             for e in range(len(tasks))
         ]
+        for e, pool in self.pools.items():
+            if pool.members:
+                member, survey = pool.draw(stream(self._rules.seed, "league", self.ticks, e)), tasks[e].settings.survey
+                opponent, self._drawn[e] = pool.opponent(False, member["weights"]), member["frame"]
+                self._league_lineups[e] = lineups_against([opponent], survey.sides, survey.seats)
         self._waiting.extend(
             (e, first) for e, task in enumerate(tasks) for first in range(0, self._count, task.at_once)
         )
@@ -125,7 +135,9 @@ class Generations(Loop):
         candidates, episodes = np.divmod(numbers, self._rules.settings.episodes)
         genomes = self._algorithm.pack(int(candidates[0]), int(candidates[-1]) + 1)
         seeds = [self._seeds[e][episode] for episode in episodes]
-        return Chunk(e, genomes, candidates - candidates[0], seeds, self._attributes[e])
+        return Chunk(
+            e, genomes, candidates - candidates[0], seeds, self._attributes[e], self._league_lineups.get(e, ())
+        )
 
     def _play_here(self) -> None:
         span, started = self._waiting.popleft(), time.perf_counter()
@@ -184,6 +196,10 @@ class Generations(Loop):
             for name in found[0]
         }
         self._algorithm.take_generation(returns, findings)
+        for e, pool in self.pools.items():
+            if e in self._drawn:
+                pool.note_result(self._drawn[e], float(np.mean([outcome.points for outcome in tasks[e]])), weight=0.5)
+            pool.grow(self.ticks if self._budget < sys.maxsize else self.envs[e].clock.frame)
         self.ticks += 1
         if self.after_tick:
             self.after_tick()

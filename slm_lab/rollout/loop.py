@@ -1,6 +1,7 @@
 """The one loop."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from slm_lab.agent.agent import Agent
 from slm_lab.env.base import Env
@@ -9,6 +10,16 @@ from slm_lab.space.seeds import derive_seed
 from slm_lab.workers.watchdog import Call
 
 _START_SECONDS = 10.0  # that a first reset may take on top of the time-out, to start its workers
+
+
+class Interference(Protocol):
+    """Something that has other players take some of the agents' turns."""
+
+    def after_act(self) -> None:
+        """It may change actions."""
+
+    def after_step(self) -> None:
+        """It may take away transitions."""
 
 
 class Loop:
@@ -23,6 +34,7 @@ class Loop:
         self.agents, self.envs = agents, envs
         self.ticks = 0
         self.busy: Env | None = None  # the environment that is stepping or resetting
+        self.interferences: dict[int, Interference] = {}  # by `e`
         self.after_tick: Callable[[], None] | None = None
         for env in envs:
             env.join(aeb_space)
@@ -60,6 +72,8 @@ class Loop:
         for agent, state_a in self._states:
             agent.space_act(state_a)
         for env, action_e in stepping:
+            if interference := self.interferences.get(env.e):
+                interference.after_act()
             for group in env.groups:
                 group.after_act()
             self.busy = env
@@ -67,6 +81,8 @@ class Loop:
             self.busy = None
             for group in env.groups:
                 group.after_step()
+            if interference:
+                interference.after_step()
         for agent in self.agents:
             agent.space_update()
         if self.after_tick:

@@ -17,9 +17,10 @@ from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.start import pick_bodies
 from slm_lab.compute.step import Batch
 from slm_lab.env.info import InfoReader
-from slm_lab.rollout.saved_agent import stand_in, unpack_agent
+from slm_lab.rollout.saved_agent import seat_index, stand_in, unpack_agent
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.observations import MASK
+from slm_lab.space.seat_ids import bare_space, with_seat
 from slm_lab.space.seeds import stream
 from slm_lab.spec.errors import RunError, SpecError, show
 from slm_lab.storage.saved_run import SavedRun
@@ -40,7 +41,8 @@ class Policy:
         """
         self._source = saved, packed, index
         self.group = group = stand_in(saved["a"], packed, [packed["slots"][index]])
-        self.observation_space, self.action_space = group.states.space, group.actions.space
+        self.observation_space, self.action_space = bare_space(group.states.space), group.actions.space
+        self.seat_index = seat_index(saved, packed, index)
         _, self.learner = (live or unpack_agent(saved, group, float32=True)).learner_of(group)
         space = AEBSpace([group])
         self._agent, self._states = (
@@ -116,6 +118,8 @@ class Policy:
     def _observe(self, observation: Any, info: Info, mask: Any) -> None:
         group, rows = self.group, self.group.single_rows
         try:
+            if self.seat_index is not None:
+                observation = with_seat(group.states.space, observation, self.seat_index)
             group.states.check(observation)
             group.states.write(rows.state, 0, observation)
             if self._info.masked:
@@ -191,7 +195,7 @@ def load_policy(
     agents = saved_run.policy(saved_run.best_session(trial, session), checkpoint)["agents"]
     saved = pick_agent(agents, agent)
     bodies = pick_bodies(saved, env, body)
-    if len(distinct := distinct_bodies(bodies)) > 1:
+    if len(distinct := distinct_bodies(saved, bodies)) > 1:
         known = [[packed["e"], packed["slots"][index]] for packed, index in distinct]
         raise SpecError(f"the agent's bodies have different policies. Pick one with env= and body=: {show(known)}.")
     return Policy(saved, *bodies[0])
@@ -206,9 +210,12 @@ def pick_agent(agents: list[dict[str, Any]], index: int | None) -> dict[str, Any
     return agents[index or 0]
 
 
-def distinct_bodies(bodies: list[tuple[dict[str, Any], int]]) -> list[tuple[dict[str, Any], int]]:
+def distinct_bodies(
+    saved: dict[str, Any], bodies: list[tuple[dict[str, Any], int]]
+) -> list[tuple[dict[str, Any], int]]:
     """One of these bodies for each policy among them: each set of weights, and each way of reading and acting."""
     first: dict[Any, tuple[dict[str, Any], int]] = {}
     for packed, index in bodies:
-        first.setdefault((packed["labels"][index], repr((packed["observations"], packed["actions"]))), (packed, index))
+        both_spaces = repr((packed["observations"], packed["actions"]))
+        first.setdefault((packed["labels"][index], both_spaces, seat_index(saved, packed, index)), (packed, index))
     return list(first.values())

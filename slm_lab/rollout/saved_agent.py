@@ -56,7 +56,7 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
         }
         for group in context.groups
     ]
-    settings = context.written.to_plain(exclude={"init_from", "seats", "frozen"})
+    settings = context.written.to_plain(exclude={"init_from", "seats", "frozen", "league"})
     first = context.groups[0]
     about = {"a": first.a, "settings": settings, "explore_var": algorithm.learner_of(first)[1].explore_var}
     return about | {"groups": groups, "weights": algorithm.weights()}
@@ -65,6 +65,18 @@ def pack_agent(algorithm: Algorithm) -> dict[str, Any]:
 def _reward_unit(algorithm: Algorithm, group: Group, index: int) -> float | None:
     learner = algorithm.learner_of(group, index)[1]
     return learner.trainer.rewards.unit(group.e) if isinstance(learner, Learner) else None
+
+
+def seat_ids_of(saved: dict[str, Any]) -> list[str]:
+    """The seats that a saved agent is told apart. In format 1 there were none."""
+    seat_ids = saved["settings"].get("seat_ids")
+    return seat_ids if isinstance(seat_ids, list) else []
+
+
+def seat_index(saved: dict[str, Any], packed: dict[str, Any], index: int) -> int | None:
+    """What one body's observations say of its seat, if they say anything."""
+    seat_ids = seat_ids_of(saved)
+    return seat_ids.index(packed["seats"][index]) if seat_ids and packed["seats"] else None
 
 
 def byte_scaling_of(packed: dict[str, Any]) -> ByteScaling:
@@ -95,12 +107,12 @@ def scaled_as_learned(settings: EnvSettings, saved_agents: Sequence[dict[str, An
     return settings.replace(scale_bytes=scaling)
 
 
-def stand_in(a: int, packed: dict[str, Any], slots: list[int] | None = None) -> Group:
-    """A group like a saved one, with one row for each of its bodies or of these `slots`."""
+def stand_in(a: int, packed: dict[str, Any], slots: list[int] | None = None, copies: int = 1) -> Group:
+    """A group like a saved one, with `copies` rows for each of its bodies or of these `slots`."""
     states = StateCodec(unpack_space(packed["observations"]), packed["mask_in_observation"], byte_scaling_of(packed))
     actions, slots = ActionCodec(unpack_space(packed["actions"])), slots or packed["slots"]
     extras: Extras = {"mask": ((sum(actions.branches),), bool)} if packed["masked"] else {}
-    rows = Rows.allocate(len(slots), states, actions, extras)
+    rows = Rows.allocate(len(slots) * copies, states, actions, extras)
     group = Group(a, packed["e"], slots, rows, states, actions, packed["env"], Clock(1), frames=packed["frames"])
     group.global_states = packed["global_state"] and StateCodec(
         unpack_space(packed["global_state"]), scaling=states.scaling

@@ -1,6 +1,6 @@
 """Playing some of a generation's episodes. It is the same in the session's process and in a worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from slm_lab.env.base import Env, EnvSettings, Purpose
 from slm_lab.rollout.allowance import Allowance
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.rollout.loop import Loop
+from slm_lab.rollout.opponents import Opponent
 from slm_lab.rollout.saved_agent import unpack_agent
 from slm_lab.space.actions import draw_into
 from slm_lab.space.assembly import Tally
@@ -31,6 +32,7 @@ class ScoringTask(NamedTuple):
     seating: Seating
     at_once: int  # episodes in a chunk. Without seats, each is played by a body of its own.
     max_t: int
+    lineups: Sequence[Mapping[str, Opponent]] = ()  # in a game, an individual plays once in each of these
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Chunk(NamedTuple):
     who: np.ndarray
     seeds: list[int]
     attributes: dict[str, str]  # that callbacks have set on the environment, encoded
+    lineups: Sequence[Mapping[str, Opponent]] = ()  # further ones, for this generation
 
 
 class Outcome(NamedTuple):
@@ -62,6 +65,7 @@ class Outcome(NamedTuple):
     episodes: Columns  # for the logs, each with the `b` of the session's body that it counts for
     frames: int
     was_cut: bool  # whether an episode reached the limit of steps
+    points: float = 0.5  # the share that it took from the chunk's own lineups
 
 
 class Individuals(Algorithm):
@@ -111,7 +115,7 @@ class _ChunkEvaluator(Evaluator):
     """An evaluation in which each body plays from a seed of its own, and no transitions are kept."""
 
     def __init__(self, rules: ScoringRules, e: int, algorithms: dict[int, Algorithm], trainer: Env | None) -> None:
-        task, self._a = rules.tasks[e], rules.a
+        task, self._a, self._lineups = rules.tasks[e], rules.a, rules.tasks[e].lineups
         self._individuals = Individuals(rules)
         purpose = Purpose(1, derive_seed(rules.seed, "build", e), trainer=trainer, scoring=True)
         super().__init__(
@@ -127,24 +131,31 @@ class _ChunkEvaluator(Evaluator):
         loop, seated = self._dealt(chunk.seeds), self._kind.has_seats
         for name, encoded in chunk.attributes.items():
             loop.envs[0].set_attr(name, encoded)
-        self._individuals.take(chunk, seated)
-        played = self._play(loop, chunk.seeds[0], None)
-        episodes = join(
-            [
-                columns | {"b": np.array(group.slots)[columns["row"]] * seated}
-                for group, columns in played
-                if group.a == self._a
-            ]
-        )
-        returns = episodes["total_reward"]  # in the order of the rows
-        if seated:
-            returns = returns.sum(keepdims=True) / max(len(returns), 1)
+        lineups = [*self._lineups, *chunk.lineups] or [{}]
+        blocks, frames, margins, self._courses = [], 0, [], []
+        for self._lineup in lineups:
+            self._individuals.take(chunk, seated)
+            played = [(group, block) for group, block in self._play(loop, chunk.seeds[0], None) if group.a == self._a]
+            every = join([self._labelled(group, block) for group, block in played])
+            theirs = every.pop("is_opponent")
+            blocks.append({name: column[~theirs] for name, column in every.items()})
+            frames += loop.envs[0].clock.frame
+            margins.append(_mean(every["total_reward"][~theirs]) - _mean(every["total_reward"][theirs]))
+        episodes = join(blocks)
+        returns = np.array([_mean(episodes["total_reward"])]) if seated else episodes["total_reward"]  # by row
         first = next(iter(self._individuals.controllers.values()))
         findings = {name: column[: len(returns)] for name, column in first.findings().items()}
-        outcome = Outcome(returns, findings, episodes, loop.envs[0].clock.frame, self.has_cut)
+        points = (1 + _mean(np.sign(margins[len(self._lineups) :]))) / 2
+        outcome = Outcome(returns, findings, episodes, frames, self.has_cut, points)
         if not self.lasting:
             self.close()
         return outcome
+
+    def _labelled(self, group: Group, episodes: Columns) -> Columns:
+        """Each with the `b` of the session's body that it counts for."""
+        taken = np.array([seat in self._lineup for seat in group.seats] or [False] * len(group.slots))
+        body = episodes["row"]
+        return episodes | {"b": np.array(group.slots)[body] * self._kind.has_seats, "is_opponent": taken[body]}
 
     def _dealt(self, seeds: Sequence[int]) -> Loop:
         loop = self._open()
@@ -157,6 +168,10 @@ class _ChunkEvaluator(Evaluator):
             if group.a == self._a:
                 group.assembler = Tally(group.rows)
         return loop
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.sum() / max(len(values), 1))
 
 
 class Scorer:

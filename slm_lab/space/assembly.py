@@ -30,6 +30,7 @@ class Assembler:
         self.total_reward = np.zeros(count)  # of the open episode
         self.length = np.zeros(count)
         self.episodes: list[Columns] = []  # finished, until someone takes them
+        self.ignored = np.zeros(count, bool)  # the rows whose episodes are an opponent's, and are not recorded
         self.listener: Callable[[Columns], None] | None = None  # is shown each block of them as it comes
         self._row = np.arange(first_row, first_row + count)
         self._ones = np.ones(count)
@@ -101,16 +102,17 @@ class Assembler:
 
     def end_episodes(self, ended: np.ndarray, frame: int) -> None:
         """Record the open episodes of these rows as over."""
+        kept = ended[~self.ignored[ended]]
         self.add_episodes(
             {
-                "row": ended,
-                "frame": np.full(len(ended), frame),
-                "length": self.length[ended],
-                "total_reward": self.total_reward[ended],
-                "terminated": self.rows.terminated[ended],
-                "life": self.rows.life[ended],
-                "info": self.rows.final_info[ended],
-                "outcome": self.rows.outcome[ended],
+                "row": kept,
+                "frame": np.full(len(kept), frame),
+                "length": self.length[kept],
+                "total_reward": self.total_reward[kept],
+                "terminated": self.rows.terminated[kept],
+                "life": self.rows.life[kept],
+                "info": self.rows.final_info[kept],
+                "outcome": self.rows.outcome[kept],
             }
         )
         self.total_reward[ended] = self.length[ended] = self.rows.outcome[ended] = 0

@@ -49,6 +49,10 @@ class Body:
         in_body = (transitions["row"] - self.group.first_row) // self.group.copies == self.index
         return {name: column[in_body] for name, column in transitions.items()} if in_body.any() else None
 
+    @property
+    def eval_columns(self) -> list[str]:
+        return list(self._log.eval[-1]) if self._log.eval else []
+
     def latest(self, table: str, column: str) -> float | None:
         """The last value in a column of `train_df` or `eval_df`, if there is one."""
         blocks = getattr(self._log, table)

@@ -86,6 +86,16 @@ class Group:
                 )
         self.assembler.open()
 
+    def require_legal(self, rows: np.ndarray, player: str) -> None:
+        """Stop if one of these rows has an action that its mask forbids. `after_act` checks the space itself."""
+        mask, branches = self.rows.percept.get("mask"), self.actions.branches
+        if mask is None or not len(rows) or self.actions.invalid_rows(self.rows.action[rows]) is not None:
+            return
+        places = self.rows.action[rows, : len(branches)].astype(int) + np.cumsum([0, *branches[:-1]])
+        for row in rows[~mask[rows[:, None], places].all(1)]:
+            action = self.actions.decode_rows(self.rows.action[row : row + 1].copy())[0]
+            self._stop(row, f"{player} chose the action {action}, which the action mask forbids")
+
     def after_step(self) -> None:
         rows = self.rows
         # A sum of squares is the quickest test. One that merely overflowed passes the exact tests inside.

@@ -32,6 +32,7 @@ TRAIN_COLUMNS = (
 )
 EVAL_COLUMNS = ("a", "e", "b", "frame", "episodes", "total_reward", "total_reward_std", "length", "opt_step", "wall_t")
 SUCCESS = "is_success"  # the key of `info` that is logged unasked
+AGAINST = "against_"  # starts the name of a column of returns against one opponent
 
 
 def check_column_name(name: str, taken: Container[str] = ()) -> None:
@@ -50,7 +51,7 @@ def episode_metrics(episodes: Columns, info_keys: Sequence[str], has_success: bo
     metrics = dict(zip(info_keys, episodes["info"].T, strict=False))
     if has_success or episodes["outcome"].any():
         metrics.setdefault(SUCCESS, (episodes["outcome"] == Outcome.SUCCEEDED).astype(float))
-    return metrics
+    return metrics | {name: column for name, column in episodes.items() if name.startswith(AGAINST)}
 
 
 def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarray:
@@ -130,7 +131,8 @@ class GroupLog:
         body = np.searchsorted(self.group.slots, episodes["b"])
         rows = self._episode_rows(episodes, body)
         bodies = len(self.epi)
-        means = {name: mean_by_body(body, rows[name], bodies) for name in (*self._averaged, SUCCESS) if name in rows}
+        names = [*self._averaged, *(name for name in rows if name == SUCCESS or name.startswith(AGAINST))]
+        means = {name: mean_by_body(body, rows[name], bodies) for name in names}
         spread = np.sqrt(mean_by_body(body, (rows["total_reward"] - means["total_reward"][body]) ** 2, bodies))
         scores = {"episodes": np.bincount(body, minlength=bodies), "total_reward_std": spread}
         self.eval.append(self._block({**values, **means, **scores}, EVAL_COLUMNS))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from slm_lab.spec.errors import SpecError, show, suggest
@@ -19,6 +19,7 @@ class Seating:
 
     counts: Mapping[int, int | None]
     patterns: Mapping[int, Sequence[str] | None]
+    seat_ids: Mapping[int, Sequence[str]] = field(default_factory=dict)  # the seats that each agent is told apart
 
     def bodies(self) -> dict[int, int]:
         """Each agent's number of bodies, in an environment without seats."""

@@ -130,7 +130,7 @@ def test_the_temperature_steers_the_entropy_to_its_target(actions, target):
 def test_a_loss_that_is_not_finite_stops_the_run():
     spec = blocks("DQN")
     spec["agent"]["algorithm"]["name"] = "tests.components:Diverging"
-    with pytest.raises(RunError, match=r"body \(0, 0, 0\), frame 68: the loss of .* is nan"):
+    with pytest.raises(RunError, match=r"\), frame 68: the loss of .* is nan"):
         play(spec)
 
 

@@ -36,7 +36,11 @@ def write_session(path, returns, trial=0, session=0, seats=None, **entry):
 
 def write_summary(path, sessions, name="demo", agent=None, env=None, baseline=None, **summary):
     path.mkdir(parents=True, exist_ok=True)
-    spec = {"agent": agent or {"name": "PPO"}, "env": env or {"name": "Pole"}, "meta": {}}
+    spec = {
+        "agent": {"algorithm": {"name": "PPO"}} | (agent or {"name": "PPO"}),
+        "env": env or {"name": "Pole"},
+        "meta": {},
+    }
     (path / "spec.json").write_text(json.dumps({name: spec}))
     (path / "summary.json").write_text(json.dumps({"format": 2, "status": "finished", "sessions": sessions} | summary))
     for entry in sessions if baseline is not None else ():

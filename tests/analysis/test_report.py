@@ -34,7 +34,7 @@ def graphs(folder):
 def test_the_files_are_self_contained_and_repeatable(tmp_path):
     run = write_run(tmp_path / "run", [[1, n] for n in (100, 0, 10, 20, 50)], baseline=2)
     page = report(run)
-    assert page.tiles["scores"] == ["26", "2", "5", "300"]
+    assert page.tiles["scores"] == ["26.67", "2", "5", "300"]
     assert "95% interval" in page.text["scores"]
     assert "lr = 0.001" in page.text["losses-and-schedules"]
     assert "script" not in page.tags

@@ -88,7 +88,7 @@ def test_the_way_of_stepping_suits_the_environment(env, copies, way):
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
-        ("raise", WorkerError, r"(?s)ZeroDivisionError: the physics broke.*body \(0, 0, 0\), copy 1"),
+        ("raise", WorkerError, r"(?s)ZeroDivisionError: the physics broke.*Faulty\), copy 1"),
         ("constructor", WorkerError, "no licence server"),
         ("exit", slm_lab.RunError, "died, with exit status 3"),
     ],
@@ -105,7 +105,7 @@ def test_a_failing_worker_ends_the_run_and_leaves_no_child(fault, error, message
 @pytest.mark.parametrize("fault", ["reward:nan", "reward:inf", "observation:nan", "observation:-inf"])
 def test_a_value_that_is_not_finite_stops_the_run_and_says_where(fault, length):
     kind, value = fault.split(":")
-    with pytest.raises(slm_lab.RunError, match=rf"tests.envs:Faulty\), body \(0, 0, 0\), frame 7: .*{kind} is {value}"):
+    with pytest.raises(slm_lab.RunError, match=rf"tests.envs:Faulty\), frame 7: .*{kind} is {value}"):
         play(blocks(env="Faulty", fault=fault, length=length))
 
 

@@ -52,7 +52,7 @@ def test_the_run_folder_holds_what_python_sees(tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["format"], summary["status"], summary["sessions"]) == (2, "finished", [entry])
     assert (entry["frames"], entry["updates"]) == (300, 59)
-    assert entry["bodies"][1] == {"aeb": [0, 0, 1], "episodes": 7, "eval_return": 3}
+    assert entry["bodies"][1] == {"aeb": [0, 0, 1], "episodes": 7, "eval_return": 3, "metrics": {"t": 3}}
     assert len(pd.read_csv(tmp_path / "curves.csv")) == 6
     assert (tmp_path / "graph" / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
     saved = read_archive(tmp_path / "t0/s0/checkpoint/last.safetensors")
@@ -128,7 +128,7 @@ def test_auto_compiles_long_runs_where_there_is_a_compiler(frames, compiler, com
 
 
 def test_a_failure_is_recorded_with_the_rows_so_far(tmp_path):
-    with pytest.raises(ZeroDivisionError, match=r"body \(0, 0, 0\), frame 6"):
+    with pytest.raises(ZeroDivisionError, match=r"Faulty\), frame 6"):
         run(blocks(env="Faulty", fault="raise", meta={"log_frequency": 2}), tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["status"] == "failed"
     assert slm_lab.load_run(tmp_path, "train")[0, 0, 0].frame.tolist() == [2, 4, 6]

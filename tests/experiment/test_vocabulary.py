@@ -47,7 +47,6 @@ def test_plumbing_is_listed_and_a_missing_gpu_is_a_notice(caplog, monkeypatch):
             "no asynchronous training.*meta.distributed=false",
         ),
         (spec_with({"name": "PPOSIL"}), "no PPOSIL.*Use PPO"),
-        (spec_with({"name": "PPO"}, {"type": "TorchArcNet"}), "no TorchArcNet.*Use MLPNet"),
         (spec_with({"name": "DQN"}, {"update_type": "polyak", "polyak_coef": 0}), "polyak_coef: 0 would freeze"),
         (
             spec_with({"name": "DQN"}, {"optim_spec": {"name": "Lookahead", "optimizer": "RAdam"}}),

@@ -44,7 +44,7 @@ def test_failed_trials_are_recorded_and_the_search_goes_on(tmp_path):
     assert hashes(again) == hashes(read_json(run / "summary.json"))[-3:-2]
 
     scored = CliRunner().invoke(app, [f"eval@{run}", "--episodes", "3"])
-    assert scored.exit_code == 0 and scored.stdout.count("return 2.0 over 3 evaluation episodes") == 3
+    assert scored.exit_code == 0 and scored.stdout.count("Return 2.0 over 3 evaluation episodes") == 3
     assert CliRunner().invoke(app, [f"report@{run}", "--with", str(tmp_path / "best")]).exit_code == 0
     page = (run / "report.html").read_text()
     assert all(text in page for text in ("Comparison", "On fresh seeds", "the physics broke", "&lt;b&gt;"))

@@ -27,7 +27,7 @@ def test_nested_dotted_and_listed_forms_name_the_same_key():
 @pytest.mark.parametrize(
     ("search", "meta", "message"),
     [
-        ({}, {}, "nothing to search"),
+        (None, {}, "nothing to search"),
         ({"env.pay__unifrom": [0, 1]}, {}, 'Did you mean "uniform"'),
         ({"env.pay": [0, 1]}, {}, "names no sampler"),
         ({"env.pay__uniform": [1, 0]}, {}, "should be [low, high]"),

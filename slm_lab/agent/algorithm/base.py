@@ -59,7 +59,8 @@ class Algorithm(nn.Module):
 
     @classmethod
     def learns(cls) -> bool:
-        return True
+        """One that does not is an opponent or a partner, and the others' returns are what counts."""
+        return cls.evolves or cls.space_update is not Algorithm.space_update
 
     @classmethod
     def check_settings(cls, agent: AgentBlocks) -> None:
@@ -202,6 +203,7 @@ ALGORITHMS = Registry(
         "Reinforce": "slm_lab.agent.algorithm.reinforce:Reinforce",
         "SAC": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "SARSA": "slm_lab.agent.algorithm.sarsa:SARSA",
+        "Scripted": "slm_lab.agent.algorithm.scripted:Scripted",
         "SoftActorCritic": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "TD3": "slm_lab.agent.algorithm.td3:TD3",
         "TPG": "slm_lab.agent.evolution.tpg.algorithm:TPG",

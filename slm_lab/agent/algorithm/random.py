@@ -4,17 +4,12 @@ import numpy as np
 
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.space.volume import DataSpace
-from slm_lab.spec.registry import is_overridden
 
 
 class Random(Algorithm):
     """Uniform over the legal choices and between finite bounds, and standard normal where a bound is missing."""
 
     shows_policy = True
-
-    @classmethod
-    def learns(cls) -> bool:
-        return is_overridden(cls, "space_update")
 
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:

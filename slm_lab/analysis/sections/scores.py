@@ -105,6 +105,8 @@ def _explanation(run: Run, seeds: int) -> str:
     parts = ["The return is that of the latest evaluation" + ", as the interquartile mean across seeds" * (seeds > 1)]
     if (best := _best_score(run)) is not None:
         parts.append(f"The best checkpoint scored {number(best)}, which is a little high for being the best of many")
+    if against := run.headline[0].get("against"):
+        parts.append(f"Each side is scored against {', '.join(against)}, and not against the spec's other seats")
     if run.headline_scores.duplicated(["session", "a", "e"]).any():
         parts.append("An agent's bodies in one environment are averaged within each seed")
     if run.search and run.headline[0].get("confirmation"):

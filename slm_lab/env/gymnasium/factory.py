@@ -2,12 +2,11 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
@@ -18,6 +17,7 @@ from slm_lab.env.gymnasium.lookup import ADD_KIND, find_env
 from slm_lab.env.gymnasium.masks import vector_with_masks, with_masks
 from slm_lab.env.gymnasium.settings import GymnasiumSettings
 from slm_lab.env.registrations import WorkerRegistrations, package_of
+from slm_lab.env.wrapping import find_wrappers
 from slm_lab.spec.credentials import reads_variables, with_variables
 from slm_lab.spec.errors import Key, SpecError, under
 from slm_lab.spec.given import given_objects
@@ -84,12 +84,7 @@ class Factory:
         # Gymnasium's own environments keep nothing through a seeded reset, so their attributes need not be followed.
         is_stock = package_of(self._entry) in ("gymnasium", "ale_py") and settings.name not in given_objects()
         self.tracked = bool(settings.wrappers) or not is_stock
-        self.wrappers = []
-        for index, wrapper in enumerate(settings.wrappers):
-            with under("wrappers", index):
-                found = wrapper.find()
-                self.wrappers.append((found, _as_annotated(found, with_variables(wrapper.kwargs))))
-                check_arguments(wrapper.name, *self.wrappers[-1], positional=1)
+        self.wrappers = find_wrappers(settings.wrappers)
 
     def __call__(self, render_mode: str | None = None) -> gymnasium.Env:
         kwargs: Any = copy.deepcopy(self.kwargs) | ({"render_mode": render_mode} if render_mode else {})
@@ -170,13 +165,3 @@ def _blaming(code: Any, name: str, *path: Key) -> Iterator[None]:
         if isinstance(error, SpecError) or not is_gymnasiums(code):
             raise
         raise SpecError(f"{name} cannot be built like this ({type(error).__name__}: {error})", *path) from None
-
-
-def _as_annotated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has only lists. Make each the tuple or array that its parameter's annotation asks for."""
-    parameters, converted = inspect.signature(function).parameters, dict(given)
-    for key, value in given.items():
-        wanted = str(parameters[key].annotation).lower() if key in parameters and isinstance(value, list) else ""
-        if "ndarray" in wanted or "tuple" in wanted:
-            converted[key] = np.array(value, np.float32) if "ndarray" in wanted else tuple(value)
-    return converted

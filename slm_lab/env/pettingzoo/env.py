@@ -16,7 +16,7 @@ from slm_lab.space.group import Group
 from slm_lab.space.observations import MASK, StateCodec
 from slm_lab.space.rows import Rows
 from slm_lab.space.seating import Seating
-from slm_lab.spec.errors import RunError, SpecError, under
+from slm_lab.spec.errors import RunError, SpecError, show, under
 from slm_lab.storage.state import restore
 
 # With more possible seats than this, most of them absent at the start, the list is a supply of names.
@@ -62,8 +62,11 @@ class PettingZooEnv(SteppedEnv):
         names: dict[Any, list[Hashable]] = {}
         slot, numbering = {}, {a: count() for a in seating.counts}
         with under("name"):
-            kinds = Kinds(settings, self.sample.masked, self._global_states(), purpose.centralized)
+            kinds = Kinds(settings, self.sample.masked, self._global_states(), purpose.centralized, seating.seat_ids)
             for seat, a in zip(seats, seating.assign([str(seat) for seat in seats]), strict=True):
+                if (told := seating.seat_ids.get(a)) and (self.open_seats or str(seat) not in told):
+                    problem = "its seats come and go" if self.open_seats else f"it has the seat {show(str(seat))} too"
+                    raise SpecError(f"agent {a} tells apart the seats {show(told)}, but {problem}")
                 slot[seat] = next(numbering[a])
                 names.setdefault(kinds.find(a, *seats[seat]), []).append(seat)
         self.clock.per_frame = np.inf if self.open_seats else len(seats)

@@ -255,7 +255,7 @@ class Games:
         if observation is None and over:
             rows.final["state"][row] = rows.state[row]
         else:
-            kind.states.write(rows.final["state"] if over else rows.state, row, observation)
+            kind.write(rows.final["state"] if over else rows.state, row, news.seat, observation)
             if kind.states.has_mask or news.mask is not None:
                 masks = [observation[MASK]] if kind.states.has_mask else []
                 masks += [] if news.mask is None else [news.mask]
@@ -269,8 +269,8 @@ class Games:
         """A checksum of who is to act, and on what."""
         checksum = 0
         for news in game.due:
-            codec = self.seats.kind(news.seat, game.env).states
-            codec.write(state := np.zeros((1, *codec.shape), codec.dtype), 0, news.observation)
+            kind = self.seats.kind(news.seat, game.env)
+            kind.write(state := np.zeros((1, *kind.states.shape), kind.states.dtype), 0, news.seat, news.observation)
             checksum = zlib.crc32(str(news.seat).encode() + state.tobytes(), checksum)
         return checksum
 

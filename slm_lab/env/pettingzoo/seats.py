@@ -1,6 +1,6 @@
 """Which rows belong to which seat."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from slm_lab.space.observations import StateCodec
 from slm_lab.space.portable import pack_space, unpack_space
 from slm_lab.space.roster import Roster
 from slm_lab.space.rows import Allocator, Extras, Rows
+from slm_lab.space.seat_ids import space_with_seat, with_seat
 from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import RunError
 from slm_lab.storage.state import restore
@@ -24,14 +25,21 @@ class Kind:
 
     def __init__(self, a: int, observations: Any, actions: Any, shared: "Kinds") -> None:
         self.a, self.actions = a, ActionCodec(actions)
-        settings = shared.settings
+        settings, self.spaces = shared.settings, (observations, actions)
+        self._seat_ids = {seat: index for index, seat in enumerate(shared.seat_ids.get(a, ()))}
         has_mask = shows_mask(observations, actions, settings.mask_sources)
+        observations = space_with_seat(observations, len(self._seat_ids)) if self._seat_ids else observations
         self.states = StateCodec(observations, has_mask, settings.byte_scaling)
         self.reads_info = "info" in settings.mask_sources
         masked = has_mask or (shared.masked and bool(self.actions.branches))
         self.info = InfoReader(settings.info_keys, self.actions, masked, False, self.reads_info)
         self.join_masks = MaskJoiner(actions).join
         self.global_states = shared.global_states if a in shared.centralized else None
+
+    def write(self, states: np.ndarray, row: int, seat: Hashable, observation: Any) -> None:
+        if self._seat_ids:
+            observation = with_seat(self.states.space, observation, self._seat_ids[str(seat)])
+        self.states.write(states, row, observation)
 
     def allocate(self, count: int, zeros: Allocator = np.zeros) -> Rows:
         whole = self.global_states
@@ -47,12 +55,12 @@ class Kinds:
     masked: bool  # whether infos or a method give action masks
     global_states: StateCodec | None
     centralized: frozenset[int]  # the agents that are shown the global state
+    seat_ids: Mapping[int, Sequence[str]]
     met: list[Kind] = field(default_factory=list)
 
     def find(self, a: int, observations: Any, actions: Any) -> Kind:
         for kind in self.met:
-            expected = kind.states.space, kind.actions.space
-            if kind.a == a and expected == (observations, actions):
+            if kind.a == a and kind.spaces == (observations, actions):
                 return kind
         self.met.append(Kind(a, observations, actions, self))
         return self.met[-1]

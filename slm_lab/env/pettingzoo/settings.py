@@ -11,17 +11,33 @@ from slm_lab.env.arguments import check_arguments
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.registrations import STOCK_PACKAGES, WorkerRegistrations, package_of
 from slm_lab.env.settings import SteppedSettings
+from slm_lab.env.wrapping import find_wrappers
 from slm_lab.spec.credentials import with_variables
 from slm_lab.spec.errors import SpecError, nearest, show, under
 from slm_lab.spec.given import given_objects
 from slm_lab.spec.registry import import_object, import_user_module
+from slm_lab.spec.settings import NamedCall
 
 _EXTRA = 'needs an extra: pip install ".[pettingzoo]"'
+
+
+class GameWrapperSettings(NamedCall):
+    def find(self) -> Any:
+        module, _, name = self.name.rpartition(":" if ":" in self.name else ".")
+        if module:
+            return import_object(f"{module}:{name}")
+        for package in ("pettingzoo.utils.wrappers", "supersuit"):
+            if find_spec(package) and hasattr(importlib.import_module(package), name):
+                return getattr(importlib.import_module(package), name)
+        advice = "Name one of pettingzoo.utils.wrappers or of SuperSuit (pip install supersuit), or write module:name."
+        raise SpecError(f"unknown wrapper {show(name)}. {advice}")
 
 
 class PettingZooSettings(SteppedSettings):
     __doc__ = EnvSettings.__doc__
 
+    wrappers: list[GameWrapperSettings] = []
+    """Wrappers for each copy, innermost first: PettingZoo's or SuperSuit's by name, or `module:name`."""
     api: Literal["auto", "parallel", "aec"] = "auto"
     """For a registry id: all seats act at once, or in turn. `auto` is parallel where the environment has that."""
     stepping: Literal["auto", "process", "workers"] = "auto"
@@ -40,7 +56,8 @@ class PettingZooSettings(SteppedSettings):
     @property
     def is_stock(self) -> bool:
         with under("name"):
-            return self.name not in given_objects() and package_of(_find(self.name, self.api)[0]) in STOCK_PACKAGES
+            is_given = self.name in given_objects()
+            return not (is_given or self.wrappers) and package_of(_find(self.name, self.api)[0]) in STOCK_PACKAGES
 
 
 class Factory:
@@ -53,6 +70,7 @@ class Factory:
         self._kwargs = registered | with_variables(settings.kwargs, "kwargs")
         with under("kwargs"):
             check_arguments(self.name, self._maker, self._kwargs)
+        self._wrappers = find_wrappers(settings.wrappers)
 
     def __call__(self, render_mode: str | None = None) -> Any:
         from pettingzoo import AECEnv, ParallelEnv
@@ -67,6 +85,10 @@ class Factory:
             ) from None
         if not isinstance(env, AECEnv | ParallelEnv):
             raise SpecError(f"{self.name} gave a {type(env).__name__}, not an AECEnv or a ParallelEnv", "name")
+        for index, (wrapper, arguments) in enumerate(self._wrappers):
+            env = wrapper(env, **copy.deepcopy(arguments))
+            if not isinstance(env, AECEnv | ParallelEnv):
+                raise SpecError(f"gave a {type(env).__name__}, not an AECEnv or a ParallelEnv", "wrappers", index)
         return env
 
 

@@ -35,6 +35,7 @@ _INHERITED = (
     "trace",
     "format",
     "eval_policy",
+    "eval_against",
 )
 _INHERITED_ENV_KEYS = ("mask_sources", "scale_bytes")
 
@@ -51,6 +52,11 @@ def inherit(spec: Spec, earlier: Spec) -> Spec:
     if not spec.meta.model_fields_set & {"eval_budget", "eval_episodes"}:
         unset.append("eval_budget")
     spec = inherit_choices(inherit_env_keys(spec, earlier), earlier)
+    told = [
+        agent.replace(seat_ids=before.seat_ids) if agent.seat_ids == "auto" else agent
+        for agent, before in zip(spec.agent, earlier.agent, strict=False)
+    ]
+    spec = spec.replace(agent=[*told, *spec.agent[len(told) :]])
     meta = spec.meta.replace(**{key: getattr(earlier.meta, key) for key in unset})
     return spec.replace(meta=meta.replace(eval_episodes=meta.eval_episodes) if "eval_frequency" in unset else meta)
 
@@ -153,6 +159,8 @@ def _is_free(path: tuple[Key, ...], before: Any, after: Any, earlier: Spec) -> b
             return key in _FREE_ENV_KEYS
         case ("agent", int(a), "algorithm", key, *_):
             return earlier.agent[a].algorithm.may_change(str(key))
+        case ("agent", _, "league", key):
+            return key in ("interval", "self_play", "focus")
         case ("agent", _, "memory", key, *_):
             return key in _FREE_MEMORY_KEYS
         case ("agent", _, "net" | "critic_net", "optim_spec", key):

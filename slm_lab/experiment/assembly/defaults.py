@@ -187,7 +187,7 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
     for path, value in values.items():
         pydash.set_(nested, path, value)
     blocks = {block: with_defaults(keys, agent.as_written.get(block) or {}) for block, keys in nested.items()}
-    return AgentSettings.parse(agent.as_written | blocks)
+    return AgentSettings.parse(agent.as_written | blocks).replace(seat_ids=agent.seat_ids)
 
 
 def _tuned_paths(family: str) -> set[str]:

@@ -4,7 +4,13 @@ from typing import Any
 
 import numpy as np
 
-_META_KEYS_OF_1 = {"eval_budget": None, "defaults": "classic", "compile_from": 0, "eval_policy": "greedy"}
+_META_KEYS_OF_1: dict[str, Any] = {
+    "eval_budget": None,
+    "defaults": "classic",
+    "compile_from": 0,
+    "eval_policy": "greedy",
+    "eval_against": [],
+}
 # What each kind of environment did in format 1.
 _ENV_KEYS_OF_1: dict[str, dict[str, Any]] = {
     "gymnasium": {"mask_sources": ["info"], "scale_bytes": "all", "isolation": "none"},
@@ -13,12 +19,14 @@ _ENV_KEYS_OF_1: dict[str, dict[str, Any]] = {
 }
 
 
-def upgrade_spec(meta: Any, envs: list[dict[str, Any]]) -> None:
+def upgrade_spec(meta: Any, agents: list[dict[str, Any]], envs: list[dict[str, Any]]) -> None:
     """Fill in, in place, what the blocks of a spec with an earlier `meta.format` leave out."""
     if not isinstance(meta, dict) or meta.get("format") != 1:
         return
     for key, value in _META_KEYS_OF_1.items():
         meta.setdefault(key, value)
+    for agent in agents:
+        agent.setdefault("seat_ids", [])
     for env in envs:
         for key, value in _ENV_KEYS_OF_1.get(str(env.get("kind", "gymnasium")), {}).items():
             env.setdefault(key, value)
@@ -36,6 +44,7 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     }
     state["training"]["journal"]["recorded"] = {}
     state["session"]["loop"] |= {"carried": [], "attributes": [{} for _ in state["envs"]]}
+    state["session"]["leagues"] = []
     state["session"]["compiler"] = {"python_values": {}, "changing": {}}
     for agent in state["session"]["agents"]:
         algorithm = agent["algorithm"]

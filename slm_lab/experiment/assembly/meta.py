@@ -2,12 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from slm_lab.experiment.assembly.objective import Objective, Pruner
 from slm_lab.spec.errors import SpecError, under
 from slm_lab.spec.settings import AS_LIST, Count, NamedCall, Positive, Real, Settings, Whole, either
 from slm_lab.storage.archive import FORMAT
+
+_OPPONENTS = BeforeValidator(lambda given: [given] if isinstance(given, str) and given != "auto" else given)
 
 
 class MetaSettings(Settings):
@@ -47,7 +49,11 @@ class MetaSettings(Settings):
     """The steps that an evaluation or the baseline may take, for each frame between two evaluations. By default 0.5,
     or where `eval_episodes` is given, null: every episode is played."""
     eval_policy: Literal["auto", "greedy", "sample"] = "auto"
-    """Whether evaluation takes a policy's likeliest action, or draws one from it. `auto` is greedy."""
+    """Whether evaluation takes a policy's likeliest action, or draws one from it. `auto` draws in a competitive game,
+    and is greedy elsewhere. Frozen agents do the same."""
+    eval_against: Annotated[list[str] | Literal["auto"], either('a list of opponents, or "auto"'), _OPPONENTS] = "auto"
+    """In a game, the opponents that each side is scored against: `Random`, a run's folder, or `module:function`. `auto`
+    is Random where learners compete with each other. With none, the spec's own agents play each other."""
     callbacks: Annotated[list[NamedCall], AS_LIST] = []
     """Each is `module:Class`, `wandb` or `mlflow`, or an object with that `name` and [its arguments](callbacks.md)."""
     stop_return: Real | None = None

@@ -56,7 +56,6 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         eval_frequency=None if generations else _eval_frequency(spec, max_frame),
         eval_generations=generations,
         eval_episodes=meta.eval_episodes,
-        eval_policy="greedy" if meta.eval_policy == "auto" else meta.eval_policy,
         eval_budget=(eval_budget := _eval_budget(spec)),
         eval_max_t=meta.eval_max_t or _eval_max_t(spec, eval_budget),
         threads=meta.threads or min(MOST_THREADS if heavy else 1, usable_cores(), torch.get_num_threads()),

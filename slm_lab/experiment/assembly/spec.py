@@ -111,7 +111,8 @@ class Spec(Settings):
             return validate(blocks)
         import_record_modules(dict(blocks))
         translation = Translation(decode(unquote_text(dict(blocks))))
-        upgrade_spec(translation.blocks.get("meta"), [env for _, env in translation.entries("env")])
+        agents, envs = ([block for _, block in translation.entries(key)] for key in ("agent", "env"))
+        upgrade_spec(translation.blocks.get("meta"), agents, envs)
         for a, agent in translation.entries("agent"):
             # A recorded spec has the whole net, and so opens when the other run is gone.
             if agent.get("init_from") is not None and not _has_whole_net(agent):
@@ -133,7 +134,10 @@ class Spec(Settings):
         present: list[dict[int, int | None]] = [{} for _ in self.env]
         for (a, e), count in counts.items():
             present[e][a] = count
-        return [Seating(counts_in_env, {a: self.agent[a].seats for a in counts_in_env}) for counts_in_env in present]
+        return [
+            Seating(here, {a: self.agent[a].seats for a in here}, {a: self.agent[a].told_seats for a in here})
+            for here in present
+        ]
 
     def to_json(self, listed: bool = False) -> dict[str, Any]:
         """The spec as a file would hold it. Unless `listed`, a lone agent or environment is an object."""

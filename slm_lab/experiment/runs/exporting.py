@@ -25,7 +25,7 @@ def export(
     origin = "" if usual else f"_t{entry['trial']}s{entry['session']}_{policy['checkpoint']}"
     folder = out or run.path / "export"
     for saved in learners:
-        bodies = distinct_bodies(pick_bodies(saved, None, None))
+        bodies = distinct_bodies(saved, pick_bodies(saved, None, None))
         for packed, index in bodies:
             name = file_stem(saved["settings"]["name"])
             place = f"_e{int(packed['e'])}b{int(packed['slots'][index])}" if len(bodies) > 1 else ""

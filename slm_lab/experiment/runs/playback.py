@@ -20,7 +20,7 @@ from slm_lab.experiment.runs.record import summary_of_use
 from slm_lab.experiment.session.caveats import Caveats
 from slm_lab.experiment.session.drivers.ticks import Driver
 from slm_lab.experiment.session.drivers.world import Visit, WorldDriver
-from slm_lab.experiment.session.parts import with_settled_envs
+from slm_lab.experiment.session.parts import evaluation_rules, read_opponents, with_settled_envs
 from slm_lab.experiment.session.resuming import saved_starts
 from slm_lab.experiment.session.session import BaseSession, driver_for
 from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
@@ -80,7 +80,8 @@ class Playback:
     def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
         show_warnings_once()
         spec, sessions = self._spec.replace(env=[env.for_evaluation() for env in self._spec.env]), []
-        samples = spec.meta.eval_policy == "sample"
+        with spec.explaining():
+            opponents = read_opponents(spec, self._run.trust)
         for entry in self._entries:
             policy = self._run.policy(entry, self._checkpoint)
             if len(policy["agents"]) != len(spec.agent):
@@ -95,20 +96,19 @@ class Playback:
                     processes = spec.meta.workers or usable_cores()
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
                     max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
-                    evaluator = Evaluator(
-                        algorithms, settings, e, seating, purpose, episodes, Allowance(max_t), samples
-                    )
+                    rules = evaluation_rules(spec, e, {"Random": None} | opponents)
+                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t), rules)
                     with closing(evaluator), under("env", e), _as_mistake():
                         played = play(evaluator, e, derive_seed(own_seed, "play", e))
                     bodies += score_bodies(e, played, settings.info_columns)
                     self._keep(e, played, settings.info_columns)
-                    if evaluator.shortfall and not render_mode:
-                        caveats.add("evaluation_cut_short", evaluator.shortfall)
+                    if not render_mode:
+                        caveats.note_evaluation(evaluator)
             known = {tuple(body["aeb"]): pydash.omit(body, "metrics") for body in entry["bodies"]}
             bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
             news = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
             news["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
-            news |= {"caveats": caveats.texts, "last_score": entry["score"]}
+            news |= {"caveats": caveats.texts, "last_score": entry["score"], "against": spec.meta.eval_against}
             sessions.append(pydash.omit(entry, "score") | news)
         return summary_of_use(self._run, mode, sessions)
 

@@ -13,7 +13,7 @@ from slm_lab.storage.attributes.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["inexact_resume", "unrepeatable", "evaluation_cut_short", "levels_differ"]
+Kind = Literal["inexact_resume", "unrepeatable", "evaluation_cut_short", "levels_differ", "one_game"]
 _DIFFERS = "From there on, this run differs from one that was never stopped."
 
 
@@ -57,6 +57,15 @@ class Caveats:
     def note_unrepeatable(self, env: Env) -> None:
         if isinstance(env.settings, SteppedSettings) and not env.settings.findings.repeatable:
             self.texts.setdefault("unrepeatable", unrepeatable_text(env.settings.name))
+
+    def note_evaluation(self, evaluator: Evaluator) -> None:
+        if evaluator.shortfall:
+            self.add("evaluation_cut_short", evaluator.shortfall)
+        if evaluator.has_repeated:
+            text = (
+                f"Nothing in {evaluator.settings.name} or its players is random, so all games of an evaluation are the"
+            )
+            self.add("one_game", f'{text} same, and count as one. For a sample, set meta.eval_against to "Random".')
 
     def note_levels(self, env: Env, evaluator: Evaluator) -> None:
         """Call it once the evaluator has played for the last time, and has been closed."""

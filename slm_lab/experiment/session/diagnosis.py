@@ -10,7 +10,6 @@ import numpy as np
 
 from slm_lab.env.base import ENV_KINDS
 from slm_lab.experiment.session.parts import SessionParts
-from slm_lab.rollout.baseline import random_returns
 from slm_lab.space.logs import GroupLog
 from slm_lab.spec.errors import MachineError
 
@@ -89,6 +88,8 @@ class Diagnoses:
             return False
         if not ENV_KINDS.find(env.settings.kind).has_seats:
             return True
+        if session.rules[group.e].lineups or agent.league:  # training and evaluation have different opponents
+            return False
         rivals = [other for other in env.groups if other is not group and session.spec.agent[other.a].learns]
         returns = group_log.recent[~np.isnan(group_log.recent)]
         plays_itself = len(group.slots) > 1 and returns.any() and abs(returns.mean()) < 0.1 * abs(returns).mean()
@@ -102,7 +103,7 @@ class Diagnoses:
             self._random[env.e] = {}
             try:
                 if not env.settings.exclusive:
-                    rows = random_returns(env, session.evaluation_purpose(env.e), session.allowance(env.e))
+                    rows = session.random_returns(env.e)
                     self._random[env.e] = {(a, b): mean for a, _, b, _, mean in rows}
             except Exception as error:
                 if MachineError.behind(error):

@@ -1,7 +1,7 @@
 """Building a session's environments and agents from its spec."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -21,14 +21,17 @@ from slm_lab.env.recorded.env import DatasetEnv, IdleEnv
 from slm_lab.env.recorded.finding import find_recordings
 from slm_lab.env.recorded.recording import Recording
 from slm_lab.experiment.assembly.defaults import tune_envs
+from slm_lab.experiment.assembly.games import resolve_games
 from slm_lab.experiment.assembly.meta import MetaSettings
 from slm_lab.experiment.assembly.resolve import resolve
 from slm_lab.experiment.assembly.spec import Spec
 from slm_lab.experiment.session.caveats import Caveats
 from slm_lab.experiment.session.stopwatch import Stopwatch
 from slm_lab.rollout.allowance import Allowance, allowance_for
-from slm_lab.rollout.evaluation import Evaluator
+from slm_lab.rollout.baseline import BaselineRow, random_returns
+from slm_lab.rollout.evaluation import Evaluator, Rules
 from slm_lab.rollout.loop import Loop
+from slm_lab.rollout.opponents import SavedOpponent, lineups_against, make_opponent, read_opponent
 from slm_lab.rollout.saved_agent import scaled_as_learned, start_from
 from slm_lab.rollout.video import has_display
 from slm_lab.space.aeb_space import AEBSpace
@@ -41,7 +44,7 @@ from slm_lab.workers.executor import Executor
 from slm_lab.workers.process import usable_cores
 from slm_lab.workers.ray_extra import ray_cluster
 
-# The saved agents that agents start from, by their index; and the size of any dataset.
+# The saved agents that agents start from, by their index; the size of any dataset; and opponents' policies.
 Starts = dict[str, dict[str, Any]]
 _MOST_WAITING_PROCESSES = 64
 
@@ -52,7 +55,7 @@ class SessionParts:
     With `idle_envs`, the session's own environments only lend their spaces and clocks, and others play.
     """
 
-    saved = ("clocks", "aeb_space", "agents", "loop", "compiler")  # in this order: agents read the clocks
+    saved = ("clocks", "aeb_space", "agents", "loop", "compiler", "leagues")  # in this order: agents read the clocks
 
     def __init__(
         self,
@@ -82,12 +85,16 @@ class SessionParts:
             self.compiler = Compiler(self.meta.compile, self.meta.trace, self.meta.compile_from, lambda: self.frame)
             self.resources.callback(self.compiler.close)
             self.watch = Stopwatch(self.compiler)
-            self.starts = read_starts(self.spec) if starts is None else dict(starts)
+            self.starts = read_starts(self.spec) if starts is None else self._with_opponents(starts)
             with self.computing():
                 self.agents = [self._build_agent(a) for a in range(len(spec.agent))]
             self.algorithms = [agent.algorithm for agent in self.agents]
             learning = {a for a, agent in enumerate(spec.agent) if agent.learns}
             self.contestants = learning or set(range(len(spec.agent)))  # the agents by which the session is judged
+            self.leagues: list[Any] = []  # which the driver starts
+            self.rules = [self._rules_of(env) for env in self.envs]
+            if self.meta.eval_against and not any(rules.lineups for rules in self.rules):
+                raise SpecError("needs a PettingZoo game with a fixed set of seats", "meta", "eval_against")
             self.loop = Loop(self.aeb_space, self.agents, self.envs)
             self.evaluators = [self.evaluator(env.e, self.meta.eval_episodes) for env in self.envs]
             for env in (env for env in self.envs if env.settings.eval and not self.is_handed_out):
@@ -149,9 +156,28 @@ class SessionParts:
 
     def evaluator(self, e: int, episodes: int, render_mode: str | None = None) -> Evaluator:
         env, purpose = self.envs[e], replace(self.evaluation_purpose(e), render_mode=render_mode)
-        settings, samples = env.settings.for_evaluation(), self.meta.eval_policy == "sample"
-        evaluator = Evaluator(self.algorithms, settings, e, env.seating, purpose, episodes, self.allowance(e), samples)
+        settings, rules = env.settings.for_evaluation(), self.rules[e]
+        evaluator = Evaluator(self.algorithms, settings, e, env.seating, purpose, episodes, self.allowance(e), rules)
         return self.resources.enter_context(closing(evaluator))
+
+    def random_returns(self, e: int) -> list[BaselineRow]:
+        return random_returns(self.envs[e], self.evaluation_purpose(e), self.allowance(e), self.rules[e])
+
+    def _with_opponents(self, starts: Starts) -> Starts:
+        """A session keeps its opponents' policies by their names, so that it needs those runs only once."""
+        with under("meta", "eval_against"):
+            missing = {name: read_opponent(name) for name in self.meta.eval_against if f"against.{name}" not in starts}
+        return starts | {f"against.{name}": policy for name, policy in missing.items() if policy}
+
+    def _rules_of(self, env: Env) -> Rules:
+        policies = {name: self.starts.get(f"against.{name}") for name in self.meta.eval_against}
+        rules = evaluation_rules(self.spec, env.e, policies)
+        opponents = {opponent for lineup in rules.lineups for opponent in lineup.values()}
+        with under("meta", "eval_against"):
+            for saved in (opponent for opponent in opponents if isinstance(opponent, SavedOpponent)):
+                for group in env.groups:
+                    saved.require_fit(group)
+        return rules
 
     def allowance(self, e: int, last: bool = False) -> Allowance:
         """What an evaluation of one environment may play now. The `last` is that at the end of the run."""
@@ -235,7 +261,9 @@ class SessionParts:
             if start is not None:
                 with under("init_from"):
                     start_from(algorithm, start)
-        return Agent(algorithm, a, self.aeb_space, stream(self.seed, "act", a), greedy=agent.frozen)
+        return Agent(
+            algorithm, a, self.aeb_space, stream(self.seed, "act", a), agent.frozen, self.meta.eval_policy == "sample"
+        )
 
     def _find_recordings(self, a: int) -> list[Recording]:
         """An offline agent with no dataset of its own takes that of its environment."""
@@ -263,7 +291,27 @@ def with_settled_envs(spec: Spec, saved_agents: dict[int, dict[str, Any]]) -> Sp
         with under("env", e):
             playing = [saved for a, saved in saved_agents.items() if a in seating.counts]
             envs.append(settled(scaled_as_learned(settings, playing)))
-    return spec.replace(env=envs)
+    return resolve_games(spec.replace(env=envs), saved_agents)
+
+
+def evaluation_rules(spec: Spec, e: int, policies: Mapping[str, dict[str, Any] | None]) -> Rules:
+    """For a spec with settled environments. `policies` are what `read_opponents` has given."""
+    meta, survey, lineups = spec.meta, spec.env[e].survey, []
+    samples = meta.eval_policy == "sample"
+    if meta.eval_against and survey.seats:
+        with under("meta", "eval_against"):
+            opponents = [make_opponent(name, policies[name], samples) for name in meta.eval_against]
+        for index, opponent in enumerate(opponents):  # two runs may have folders of one name
+            opponent.name += f"_{index}" * (opponent.name in [other.name for other in opponents[:index]])
+        owners = zip(survey.seats, spec.seatings()[e].assign(survey.seats), strict=True)
+        learning = [seat for seat, a in owners if spec.agent[a].learns]
+        lineups = lineups_against(opponents, survey.sides, learning or survey.seats)
+    return Rules(samples, lineups, drops_repeats=meta.format > 1)
+
+
+def read_opponents(spec: Spec, trust: bool = False) -> dict[str, dict[str, Any] | None]:
+    with under("meta", "eval_against"):
+        return {name: read_opponent(name, trust) for name in spec.meta.eval_against if spec.meta.eval_against != "auto"}
 
 
 def _saved_agents(spec: Spec, starts: Starts | None) -> dict[int, dict[str, Any]]:
@@ -282,7 +330,7 @@ def session_seed(spec: Spec, index: int) -> int:
 
 
 def read_starts(spec: Spec) -> Starts:
-    starts = {}
+    starts = {f"against.{name}": policy for name, policy in read_opponents(spec).items() if policy}
     for a, agent in enumerate(spec.agent):
         if agent.init_from:
             with under("agent", a, "init_from"):

@@ -65,8 +65,7 @@ class PlayedScoring(Scoring):
         for e, played in results.items():
             evaluator = session.evaluators[e]
             evaluator.note_carried()
-            if evaluator.shortfall:
-                session.caveats.add("evaluation_cut_short", evaluator.shortfall)
+            session.caveats.note_evaluation(evaluator)
             bodies = [body for body in score_bodies(e, played, ()) if body["aeb"][0] in session.contestants]
             self.scores[e], self.scored_at[e] = [body["eval_return"] for body in bodies], updates[e]
             if not evaluator.lasting:

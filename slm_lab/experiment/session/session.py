@@ -15,7 +15,7 @@ from slm_lab.experiment.session.drivers.world import WorldDriver
 from slm_lab.experiment.session.parts import SessionParts, Starts, with_seed
 from slm_lab.rollout.saved_agent import weights_sha256
 from slm_lab.space.body import Body
-from slm_lab.space.logs import SUCCESS, check_column_name
+from slm_lab.space.logs import AGAINST, SUCCESS, check_column_name
 from slm_lab.spec.errors import RunError, show, under
 from slm_lab.storage.files import printable
 from slm_lab.workers.warned import show_warnings_once
@@ -120,6 +120,7 @@ class BaseSession(SessionParts):
             "weights_sha256": weights_sha256([algorithm.weights() for algorithm in self.algorithms]),
             **figures,
             **({"best": self.best} if self.best else {}),
+            **({"against": self.meta.eval_against} if self.meta.eval_against else {}),
             "caveats": dict(self.caveats.texts),
             "diagnoses": self.driver.diagnoses.texts,
             "bodies": bodies,
@@ -129,6 +130,7 @@ class BaseSession(SessionParts):
 def _metrics_of(body: Body) -> dict[str, Any]:
     """The user's own numbers in its latest evaluation."""
     metrics = {name: body.latest("eval", name) for name in body.group.info_keys}
-    if (rate := body.latest("eval", SUCCESS)) is not None:
-        metrics[SUCCESS] = rate
+    metrics |= {
+        name: body.latest("eval", name) for name in body.eval_columns if name == SUCCESS or name.startswith(AGAINST)
+    }
     return {"metrics": metrics} if metrics else {}

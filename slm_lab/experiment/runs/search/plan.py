@@ -114,10 +114,8 @@ class Plan:
 
     def starts(self, spec: Spec) -> Starts:
         """The weights that a trial's agents start from. They are read here: a worker may not have this disk."""
-        if not any(agent.init_from for agent in spec.agent):
-            return {}
         with spec.explaining():
-            return read_starts(resolve(spec, self._groups))
+            return read_starts(resolve(spec, self._groups) if any(agent.init_from for agent in spec.agent) else spec)
 
     def _example(self, spans: bool) -> Spec:
         """A valid trial's spec. A key with no valid value is refused, and other faults are left to their trials.

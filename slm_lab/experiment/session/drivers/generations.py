@@ -10,9 +10,10 @@ from slm_lab.env.base import ENV_KINDS, Env, EnvSettings
 from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.assembly.spec import Spec
-from slm_lab.experiment.session.drivers.ticks import Driver
+from slm_lab.experiment.session.drivers.ticks import Driver, league_places
 from slm_lab.experiment.session.parts import SessionParts
 from slm_lab.rollout.generations import Generations
+from slm_lab.rollout.league import Pool
 from slm_lab.rollout.saved_agent import pack_agent
 from slm_lab.rollout.scoring import Scorer, ScoringRules, ScoringTask
 from slm_lab.space.seating import Seating
@@ -32,7 +33,10 @@ class GenerationDriver(Driver):
         super().__init__(session)
         self._a = a = _evolving_agent(session.spec)
         self._algorithm = algorithm = cast(Evolution, session.algorithms[a])
-        tasks = [_task(env, a, session.meta.eval_max_t) for env in session.envs]
+        tasks = [
+            _task(env, a, session.meta.eval_max_t)._replace(lineups=session.rules[env.e].lineups)
+            for env in session.envs
+        ]
         others = {b: pack_agent(session.algorithms[b]) for task in tasks for b in task.seating.counts if b != a}
         self._rules = ScoringRules(
             a, algorithm.settings, algorithm.Controller, tasks, others, session.seed, session.meta.threads
@@ -43,6 +47,13 @@ class GenerationDriver(Driver):
         with seeded_globals(derive_seed(session.seed, "build")):
             generations = Generations(session.aeb_space, session.agents, session.envs, self._rules, self._hire, at_once)
         session.loop = session.resources.enter_context(closing(generations))
+        for _, e in league_places(session):
+            env = session.envs[e].settings
+            generations.pools[e] = Pool(algorithm, env.max_generation or env.frame_budget)
+            session.leagues.append({"pool": generations.pools[e]})
+
+    def start_leagues(self) -> None:
+        """Its generations draw from the pools themselves."""
 
     @classmethod
     def suits(cls, spec: Spec) -> bool:

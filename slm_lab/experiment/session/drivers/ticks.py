@@ -1,7 +1,7 @@
 """The usual driver, which advances a tick at a time and scores by playing evaluations."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,12 +11,29 @@ from slm_lab.experiment.session.journal import Journal
 from slm_lab.experiment.session.parts import SessionParts
 from slm_lab.experiment.session.scoring import PlayedScoring, Scoring
 from slm_lab.rollout.allowance import Allowance
-from slm_lab.rollout.baseline import BaselineRow, random_returns
+from slm_lab.rollout.baseline import BaselineRow
+from slm_lab.rollout.league import League
 from slm_lab.rollout.video import MAX_GIF_PICTURES, record
 from slm_lab.space.rows import Columns
+from slm_lab.space.seeds import stream
 from slm_lab.spec.errors import Key, MachineError, SpecError
 
 log = logging.getLogger(__name__)
+
+
+def league_places(session: SessionParts) -> Iterator[tuple[int, int]]:
+    """Each agent that has a league, with each of its games."""
+    for a, agent in enumerate(session.spec.agent):
+        for env in (env for env in session.envs if agent.league and a in env.seating.counts):
+            needs = {
+                "needs an agent that learns": agent.learns,
+                "needs a PettingZoo game with a fixed set of seats": env.settings.survey.seats,
+                "needs an agent that has all of its game's seats": len(env.seating.counts) == 1,
+                "needs share_weights": agent.share_weights,
+            }
+            for problem in (problem for problem, holds in needs.items() if not holds):
+                raise SpecError(problem, "agent", a, "league")
+            yield a, env.e
 
 
 class Driver:
@@ -28,6 +45,15 @@ class Driver:
         self.session, self.diagnoses = session, Diagnoses(session)
         self.tables: Mapping[str, Sequence[str]] = {}  # the columns of each table of its own
         self.is_paused = False
+        self.start_leagues()
+
+    def start_leagues(self) -> None:
+        session = self.session
+        for a, e in league_places(session):
+            rng, samples = stream(session.seed, "league", a, e), session.meta.eval_policy == "sample"
+            league = League(session.algorithms[a], session.envs[e], rng, samples)
+            session.leagues.append(league)
+            session.loop.interferences[e] = league
 
     # Before the session is built
 
@@ -84,11 +110,7 @@ class Driver:
         for evaluator in session.evaluators:
             evaluator.close()
         try:
-            return [
-                row
-                for env in session.envs
-                for row in random_returns(env, session.evaluation_purpose(env.e), session.allowance(env.e))
-            ]
+            return [row for env in session.envs for row in session.random_returns(env.e)]
         except Exception as error:  # the run itself is done, and sound
             if MachineError.behind(error):
                 raise
@@ -116,12 +138,16 @@ class Driver:
         return None
 
     def record_gif(self, folder: Path, path: Path) -> None:
-        """For a `dev` run with no display."""
+        """For a `dev` run with no display. Each further environment gets a file of its own."""
+        for e in range(len(self.session.envs)):
+            self._record_one(e, path.with_stem(f"{path.stem}_e{e}") if e else path)
+
+    def _record_one(self, e: int, path: Path) -> None:
         session = self.session
-        evaluator = session.evaluator(0, 1, "rgb_array")
+        evaluator = session.evaluator(e, 1, "rgb_array")
         evaluator.allowance = Allowance(min(evaluator.allowance.max_t, MAX_GIF_PICTURES // 3))
         try:
             if record(evaluator, session.seed, path):
                 log.info("There is no display, so an episode is in %s", path)
         except Exception as error:  # a machine with no display often cannot render at all
-            log.warning("%s could not be rendered: %s", session.spec.env[0].name, error)
+            log.warning("%s could not be rendered: %s", session.spec.env[e].name, error)
