@@ -95,6 +95,7 @@ def _coarse_control(task: Task) -> Choices:
         return choices
     return choices | {
         "algorithm.normalize_advantages": Choice(False, "until a reward is found, it would blow up the critic's noise"),
+        "algorithm.center_advantages": Choice(True, "a critic that lags would make every action look good"),
         "algorithm.entropy_coef_spec": Choice(0.003, "it keeps choices open until a reward is found"),
     }
 

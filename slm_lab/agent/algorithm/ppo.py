@@ -41,6 +41,9 @@ class PPOSettings(AdvantageSettings):
     """How far the probability ratio may move from 1 and still be rewarded."""
     normalize_advantages: bool = True
     """Standardise the advantages of each minibatch."""
+    center_advantages: bool = False
+    """Subtract a rollout's mean advantage where that is positive. While the critic lags behind rising returns, the
+    policy would otherwise settle on whatever it has tried."""
     clip_vloss: bool = False
     """Give the critic no credit for moving further than `clip_eps` from its old value."""
     target_kl: Positive | None = None
@@ -114,6 +117,8 @@ class PPO(Learner):
         )
         self.record(**explained_variance(advantage, advantage + value))
         target = self.value_scale.to_targets(advantage + value)
+        if settings.center_advantages:
+            advantage = advantage - max(advantage.mean(), 0)
 
         columns = rollout.for_update(
             log_prob=rollout["log_prob"], advantage=advantage, value=outputs[0], value_target=target
