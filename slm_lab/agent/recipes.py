@@ -225,4 +225,5 @@ RECIPES = {
     "TD3": Recipe(4, _td3),
     "BehaviorCloning": Recipe(1, _offline),
     "IQL": Recipe(1, _offline),
+    "VDN": Recipe(4, _dqn),
 }

@@ -17,6 +17,7 @@ from slm_lab.space.rows import Extras, Outcome, Rows
 from slm_lab.spec.errors import RunError, SpecError
 
 MASK_METHOD = "action_masks"
+FOR_A_TEAM = 'If it has one for each member of a team, add "kind": "pettingzoo".'
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def as_reward(reward: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         raise SpecError(
             f"the reward is {reward!r}, and must be one number. Add up or weight its parts in step, or in a wrapper "
-            "such as gymnasium.wrappers.TransformReward."
+            f"such as gymnasium.wrappers.TransformReward. {FOR_A_TEAM}"
         ) from None
 
 

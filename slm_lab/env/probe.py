@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from slm_lab.env.base import EnvSettings
+from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.env.findings import Findings
+from slm_lab.env.info import FOR_A_TEAM
 from slm_lab.env.random_play import RandomPlay, as_trace, differing_channels
 from slm_lab.env.registrations import WorkerRegistrations
 from slm_lab.env.settings import SteppedSettings
@@ -32,7 +33,15 @@ _RIVAL_RESETS = 23  # steps between them
 
 def settled(settings: EnvSettings) -> Any:
     """The settings with their findings, and with `isolation` and `scale_bytes` set where those call for it."""
-    settings = _tried(settings)
+    try:
+        settings = _tried(settings)
+    except SpecError as error:
+        if FOR_A_TEAM not in str(error) or not (team := as_team(settings)):
+            raise
+        try:
+            settings = _tried(team)
+        except SpecError:
+            raise error from None
     if not (held_out := settings.held_out):
         return settings
     with under("eval"):
@@ -41,6 +50,17 @@ def settled(settings: EnvSettings) -> Any:
         if isinstance(held_out, SteppedSettings) and (settings.isolation, held_out.isolation) == ("process", "auto"):
             held_out = held_out.replace(isolation="process")
         return settings.with_held_out(_tried(held_out))
+
+
+def as_team(settings: EnvSettings) -> EnvSettings | None:
+    """A Gymnasium environment's settings as those of a game, unless it has keys that only Gymnasium's have."""
+    given = {key: getattr(settings, key) for key in settings.model_fields_set}
+    if settings.kind != "gymnasium" or given.get("wrappers"):
+        return None
+    try:
+        return ENV_KINDS.parse(given | {"kind": "pettingzoo"})
+    except SpecError:
+        return None
 
 
 def _tried(settings: EnvSettings) -> Any:

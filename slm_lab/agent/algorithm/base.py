@@ -199,6 +199,7 @@ ALGORITHMS = Registry(
         "MultitaskDQN": "slm_lab.agent.algorithm.dqn:HydraDQN",
         "NES": "slm_lab.agent.evolution.nes.algorithm:NES",
         "PPO": "slm_lab.agent.algorithm.ppo:PPO",
+        "QMIX": "slm_lab.agent.algorithm.qmix:QMIX",
         "Random": "slm_lab.agent.algorithm.random:Random",
         "Reinforce": "slm_lab.agent.algorithm.reinforce:Reinforce",
         "SAC": "slm_lab.agent.algorithm.sac:SoftActorCritic",
@@ -207,6 +208,7 @@ ALGORITHMS = Registry(
         "SoftActorCritic": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "TD3": "slm_lab.agent.algorithm.td3:TD3",
         "TPG": "slm_lab.agent.evolution.tpg.algorithm:TPG",
+        "VDN": "slm_lab.agent.algorithm.qmix:VDN",
         "VanillaDQN": "slm_lab.agent.algorithm.dqn:VanillaDQN",
     },
 )

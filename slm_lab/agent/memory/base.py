@@ -83,5 +83,6 @@ MEMORIES = Registry(
         "OnPolicyReplay": "slm_lab.agent.memory.on_policy:OnPolicyReplay",
         "PrioritizedReplay": "slm_lab.agent.memory.prioritized:PrioritizedReplay",
         "Replay": "slm_lab.agent.memory.replay:Replay",
+        "TeamReplay": "slm_lab.agent.memory.team:TeamReplay",
     },
 )

@@ -31,6 +31,7 @@ class Sample(NamedTuple):
     masked: bool  # whether infos or a method give action masks
     metadata: dict[str, Any]
     state_space: spaces.Space | str  # of the global state, or what is wrong with that
+    takes_turns: bool
 
 
 class PettingZooEnv(SteppedEnv):
@@ -58,6 +59,7 @@ class PettingZooEnv(SteppedEnv):
                     given = spare
                     stack.pop_all()
         self.open_seats, seats = self.sample.open_seats, self.sample.seats
+        self.takes_turns = self.sample.takes_turns
         self._choose_render_mode(self.sample.metadata)
         names: dict[Any, list[Hashable]] = {}
         slot, numbering = {}, {a: count() for a in seating.counts}
@@ -131,7 +133,8 @@ class PettingZooEnv(SteppedEnv):
         seats = {seat: (env.observation_space(seat), env.action_space(seat)) for seat in names}
         masked = any(news.mask is not None or (informed and MASK in news.info) for news in game.due)
         wanted = self.purpose.centralized or self.purpose.probing
-        return Sample(seats, open_seats, masked, display_metadata(env), self._state_space(env) if wanted else "")
+        state_space = self._state_space(env) if wanted else ""
+        return Sample(seats, open_seats, masked, display_metadata(env), state_space, hasattr(env, "agent_iter"))
 
     def _state_space(self, env: Any) -> spaces.Space | str:
         try:

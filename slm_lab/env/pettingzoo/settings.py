@@ -4,8 +4,11 @@ import contextlib
 import copy
 import importlib
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Literal
+
+import gymnasium
 
 from slm_lab.env.arguments import check_arguments
 from slm_lab.env.base import EnvSettings
@@ -75,6 +78,8 @@ class Factory:
     def __call__(self, render_mode: str | None = None) -> Any:
         from pettingzoo import AECEnv, ParallelEnv
 
+        from slm_lab.env.pettingzoo.teams import Team, holds_team
+
         try:
             env = self._maker(**copy.deepcopy(self._kwargs) | ({"render_mode": render_mode} if render_mode else {}))
         except (TypeError, ValueError, AssertionError) as error:
@@ -83,6 +88,7 @@ class Factory:
             raise SpecError(
                 f"{self.name} cannot be built like this ({type(error).__name__}: {error})", "kwargs"
             ) from None
+        env = Team(env) if holds_team(env) else env
         if not isinstance(env, AECEnv | ParallelEnv):
             raise SpecError(f"{self.name} gave a {type(env).__name__}, not an AECEnv or a ParallelEnv", "name")
         for index, (wrapper, arguments) in enumerate(self._wrappers):
@@ -110,6 +116,10 @@ def _registered(name: str) -> dict[str, Any]:
     return entries
 
 
+def _make_from_gymnasium(entry: Any, **arguments: Any) -> Any:
+    return gymnasium.make(entry, disable_env_checker=True, **arguments)
+
+
 def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The class or factory that a name means, and the arguments that it is registered with."""
     try:
@@ -118,6 +128,8 @@ def _find(name: str, api: str) -> tuple[Callable[..., Any], dict[str, Any]]:
         raise SpecError(f"PettingZoo {_EXTRA}") from None
     module_name, _, key = name.rpartition(":")
     offered = _registered(name)
+    if not offered and key in gymnasium.registry:  # it may hold a team
+        return partial(_make_from_gymnasium, gymnasium.registry[key]), {}
     if module_name and not offered:
         if api != "auto":
             raise SpecError(f"{name} decides for itself how seats act. Remove env.api.")

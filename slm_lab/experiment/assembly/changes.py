@@ -8,6 +8,7 @@ from typing import Any
 import pydash
 
 from slm_lab.agent.net.base import TRAINING_KEYS
+from slm_lab.env.probe import as_team
 from slm_lab.env.settings import ReadingSettings
 from slm_lab.experiment.assembly.defaults import inherit_choices
 from slm_lab.experiment.assembly.spec import Spec
@@ -65,6 +66,8 @@ def inherit_env_keys(spec: Spec, earlier: Spec) -> Spec:
     """An environment that the run had is read as the run read it, unless the spec says otherwise."""
     envs = list(spec.env)
     for e, (env, before) in enumerate(zip(spec.env, earlier.env, strict=False)):
+        if (before.kind, before.name) == ("pettingzoo", env.name):  # it may have been found to hold a team
+            envs[e] = env = as_team(env) or env
         if (env.kind, env.name) == (before.kind, before.name) and isinstance(env, ReadingSettings):
             unset = [key for key in _INHERITED_ENV_KEYS if key not in env.model_fields_set]
             envs[e] = env.replace(**{key: getattr(before, key) for key in unset})
