@@ -33,6 +33,8 @@ QUICK = {
     "Random": {},
 }
 EVOLVING = ["TPG", "NES"]
+TESTED_IN_GAMES = ["QMIX", "Scripted", "VDN"]  # in tests/rivalry
+OTHER_NAMES = ["A2C", "SAC"]
 LEARNERS = [name for name in QUICK if name != "Random"]
 # The first two need a dataset. The others are learners from above, on another net or with another critic.
 OFFLINE = {"BehaviorCloning": _OFF_POLICY, "IQL": with_defaults(_OFF_POLICY, {"net": {"polyak_coef": 0.05}})}

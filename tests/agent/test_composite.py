@@ -72,7 +72,7 @@ def test_one_agent_takes_seats_with_different_spaces():
 
 @pytest.mark.parametrize(("name", "values"), [("MAPPO", [0, 1]), ("PPO", [0.5, 0.5])])
 def test_only_a_centralised_critic_knows_what_the_state_shows(name, values):
-    agent = {"algorithm": {"time_horizon": 32}, "net": {"lr_scheduler_spec": {"name": "LinearToZero"}}}
+    agent = {"algorithm": {"time_horizon": 32}, "net": {"lr_scheduler_spec": {"name": "LinearToZero"}}, "seat_ids": []}
     critic = algorithm_of(play(game(name, "Hidden", 2000, num_envs=4, agent=agent))).critic
     with torch.no_grad():
         found = critic({"state": torch.ones(2, 1), "global_state": torch.tensor([[0.0], [1.0]])})
@@ -87,8 +87,9 @@ def test_bodies_with_their_own_weights_learn_opposite_answers(name):
     assert first.memory is not second.memory
 
 
-def test_bodies_that_share_weights_cannot():
-    assert sum(returns(play(game("PPO", "Seats", 600, num_envs=2)))) == 1
+@pytest.mark.parametrize(("seat_ids", "total"), [([], 1), ("auto", 2)])
+def test_bodies_that_share_weights_can_only_if_they_are_told_their_seats(seat_ids, total):
+    assert sum(returns(play(game("PPO", "Seats", 600, num_envs=2, agent={"seat_ids": seat_ids})))) == total
 
 
 @pytest.mark.parametrize("name", ["PPO", "DQN"])

@@ -5,7 +5,19 @@ import pytest
 from slm_lab import SpecError
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from tests.envs import ACTION_SPACES, OBSERVATIONS
-from tests.support import EVOLVING, LEARNERS, QUICK, algorithm_of, blocks, play, score, session_of, value_at
+from tests.support import (
+    EVOLVING,
+    LEARNERS,
+    OTHER_NAMES,
+    QUICK,
+    TESTED_IN_GAMES,
+    algorithm_of,
+    blocks,
+    play,
+    score,
+    session_of,
+    value_at,
+)
 
 POLICY_GRADIENT = ["PPO", "ActorCritic", "ACKTR", "Reinforce"]
 WITH_VALUES = [name for name in LEARNERS if name != "Reinforce"]
@@ -21,7 +33,7 @@ SMALL_RNN = {"type": "RecurrentNet", "fc_hid_layers": [], "rnn_hidden_size": 16,
 
 
 def test_these_tests_cover_the_registry():
-    assert {*QUICK, *EVOLVING} == set(ALGORITHMS.built_in)
+    assert {*QUICK, *EVOLVING, *TESTED_IN_GAMES, *OTHER_NAMES} == set(ALGORITHMS.built_in)
 
 
 @pytest.mark.parametrize("name", DISCRETE)

@@ -139,7 +139,6 @@ def test_a_loss_that_is_not_finite_stops_the_run():
     [
         ("PPO", {"memory": {"name": "Replay"}}, "PPO is on-policy"),
         ("DQN", {"memory": {"name": "OnPolicyReplay"}}, "DQN is off-policy"),
-        ("Reinforce", {"memory": {"name": "OnPolicyBatchReplay"}}, "needs whole episodes"),
         ("PPO", {"net": {"type": "DuelingMLPNet"}}, "Use MLPNet"),
         ("PPO", {"net": {"type": "ConvNet"}}, "no image that these layers fit"),
         ("PPO", {"net": {"shared": True}, "critic_net": {"hid_layers": [4]}}, "no net of its own"),

@@ -43,7 +43,10 @@ def test_the_files_are_self_contained_and_repeatable(tmp_path):
     assert (run / "graph/learning_curve.png").read_bytes().startswith(b"\x89PNG")
     assert (run / "graph/learning_curve.pdf").read_bytes().startswith(b"%PDF")
     curves = (run / "curves.csv").read_text().splitlines()
-    assert curves[:2] == ["trial,session,seed,a,e,b,frame,episodes,total_reward", "0,0,70,0,0,0,100,10,1.0"]
+    assert curves[:2] == [
+        "trial,session,seed,a,e,b,frame,episodes,total_reward,env,algorithm",
+        "0,0,70,0,0,0,100,10,1.0,Pole,PPO",
+    ]
 
     first = (run / "report.html").read_bytes()
     (run / "report.html").unlink()
@@ -65,7 +68,7 @@ def test_one_seed_without_a_baseline(tmp_path):
     page = report(write_run(tmp_path, [[30]]))
     assert "1 seed is too few for an interval" in page.text["scores"]
     assert "Random play was not measured" in page.text["metrics"]
-    assert pd.read_csv(tmp_path / "metrics.csv").loc[:, "random_return":].isna().all(axis=None)
+    assert pd.read_csv(tmp_path / "metrics.csv").loc[:, "random_return":"consistency"].isna().all(axis=None)
 
 
 def test_bodies_are_not_seeds(tmp_path):
@@ -131,7 +134,8 @@ def test_names_stay_text(tmp_path):
     assert "NA" in page.rows["search"][2]
     plots = ["comparison", "effects", "importance", "learning_curve", "training"]
     assert graphs(run) == [f"{plot}.{suffix}" for plot in plots for suffix in ("pdf", "png")]
-    assert "script" not in (run / "metrics.csv").read_text() + (run / "curves.csv").read_text()
+    for table in ("metrics.csv", "curves.csv"):
+        assert set(pd.read_csv(run / table).env) == {f"'{name}"}
 
 
 def test_a_thousand_bodies_make_a_small_page(tmp_path):
@@ -152,7 +156,8 @@ def test_runs_are_compared_only_in_the_same_environment(tmp_path):
     ]
     page = report(run, same, *unlike)
     assert page.rows["comparison"][1:3] == [["Pole", "1. ours", "2. same", "0.42", "too few seeds"], []]
-    assert all(f"{other.name} is not compared" in page.text["comparison"] for other in unlike)
+    cells = pd.read_csv(run / "comparison.csv")
+    assert (cells.env.nunique(), cells.groupby("env").iqm.max().tolist().count(9)) == (4, 3)
     assert "differ in env.max_t" in page.text["comparison"]
 
 

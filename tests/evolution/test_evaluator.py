@@ -142,7 +142,7 @@ def test_an_individual_takes_all_of_its_agents_seats_beside_an_opponent(tmp_path
     pytest.importorskip("pettingzoo")
     spec = climbing("tests.games:Seats", 2, kind="pettingzoo", count=3, pays=[2, 100, 4])
     opponent = {"algorithm": {"name": "Random"}, "seats": "seat_1"}
-    spec["agent"] = [opponent, spec["agent"] | {"seats": ["seat_0", "seat_2"]}]
+    spec["agent"] = [opponent, spec["agent"] | {"seats": ["seat_0", "seat_2"], "seat_ids": []}]
     session = session_of(spec, tmp_path / "run")
     summary = session.run()["sessions"][0]
     candidates, returns, _ = session.algorithms[1]._told[0]

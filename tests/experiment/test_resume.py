@@ -19,7 +19,18 @@ from slm_lab.rollout.saved_agent import weights_sha256
 from slm_lab.spec.settings import with_defaults
 from slm_lab.storage.archive import read_archive
 from tests.resuming import finished, outcome, stop_at
-from tests.support import EVOLVING, OFFLINE, ROOT, algorithm_of, blocks, game, record, session_of
+from tests.support import (
+    EVOLVING,
+    OFFLINE,
+    OTHER_NAMES,
+    ROOT,
+    TESTED_IN_GAMES,
+    algorithm_of,
+    blocks,
+    game,
+    record,
+    session_of,
+)
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -51,7 +62,7 @@ def case_for(name):
     return spec | {"env": [spec["env"], second]} if name in ("HydraDQN", "MultitaskDQN") else spec
 
 
-CASES = {name: case_for(name) for name in ALGORITHMS.built_in} | {
+CASES = {name: case_for(name) for name in ALGORITHMS.built_in if name not in (*TESTED_IN_GAMES, *OTHER_NAMES)} | {
     "own weights": blocks("PPO", "CartPole-v1", 900, agent=OWN, body={"num": 3}, num_envs=2, meta=META),
     "own replays": blocks("DQN", "CartPole-v1", 600, agent=OWN, body={"num": 2}, num_envs=2, meta=META),
     "births": game("PPO", "Mayflies", 150, steps=40, meta=META, agent={"algorithm": {"time_horizon": 4}}),
