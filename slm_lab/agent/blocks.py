@@ -35,7 +35,14 @@ class AlgorithmSettings(ScheduledSettings):
 
 
 class LearnerSettings(AlgorithmSettings):
-    _fixed_keys = ("name", "num_step_returns", "centralized_critic", "normalize_v_targets", "alpha_init", "alpha_lr")
+    _fixed_keys: ClassVar[tuple[str, ...]] = (
+        "name",
+        "num_step_returns",
+        "centralized_critic",
+        "normalize_v_targets",
+        "alpha_init",
+        "alpha_lr",
+    )
 
     gamma: Fraction = 0.99
     """The discount."""

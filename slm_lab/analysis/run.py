@@ -141,7 +141,16 @@ class Run:
     def evaluated_env(self, e: int, trial: int | None = None) -> dict[str, Any]:
         """The block of the environment in which the scores were made."""
         block = self.block("env", e, trial)
-        return held_out_block(block, DIFFERING_KEYS) if block.get("eval") else block
+        block = held_out_block(block, DIFFERING_KEYS) if block.get("eval") else block
+        mark = self._fingerprints.get(self.trial if trial is None else trial, {}).get(e)
+        return block | {"kwargs": {**block.get("kwargs", {}), "fingerprint": mark}} if mark else block
+
+    @cached_property
+    def _fingerprints(self) -> dict[int, dict[int, str]]:
+        """They tell apart environments that were given from Python under one name. They are by trial, and by `e`."""
+        return {
+            entry["trial"]: dict(enumerate(entry["fingerprints"])) for entry in self.sessions if "fingerprints" in entry
+        }
 
     def agent_name(self, a: int, trial: int | None = None) -> str:
         agent = self.block("agent", a, trial)

@@ -1,9 +1,9 @@
 """Putting what a program gives (classes, functions and instances) into a spec's terms."""
 
+import os
 import sys
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -63,23 +63,28 @@ class Naming:
             for key, values in search.items()
         }
 
-    def with_names(self, value: Any) -> Any:
+    def with_names(self, value: Any, functions_too: bool = False) -> Any:
         """A block in which each class has given way to its reference. Arguments in `kwargs` stay as they are."""
         if isinstance(value, Mapping):
-            return {key: item if key == "kwargs" else self.with_names(item) for key, item in value.items()}
+            return {
+                key: item if key == "kwargs" else self.with_names(item, key == "function")
+                for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self.with_names(item) for item in value]
-        return self.reference(value, "class") if isinstance(value, type) else value
+            return [self.with_names(item, functions_too) for item in value]
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        is_named = isinstance(value, type) or (functions_too and callable(value))
+        return self.reference(value, "function") if is_named else value
 
     def overrides(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A class may stand for a component's name."""
-        named = {}
-        for path, value in (overrides or {}).items():
-            is_component = path.startswith("agent") or path.endswith(("wrappers", "callbacks"))
-            named[path] = self.with_names(value) if is_component else value
-            if isinstance(value, Path) and is_component:
-                named[path] = str(value)
-        return named
+        """A class or a function may stand for its name, and a run for its folder."""
+        return {
+            path: self.with_names(value, True)
+            if path.startswith(("agent", "meta")) or path.endswith("wrappers")
+            else value
+            for path, value in (overrides or {}).items()
+        }
 
 
 def is_instance(env: Any) -> bool:

@@ -14,6 +14,7 @@ from slm_lab.analysis.metrics import interquartile_mean
 from slm_lab.api.naming import Naming, maker_of
 from slm_lab.cli.progress import Display
 from slm_lab.env.base import EnvSettings
+from slm_lab.env.held_out import WHOLE
 from slm_lab.experiment.assembly.spec import load_playback_spec
 from slm_lab.experiment.runs.playback import playback_of
 from slm_lab.experiment.runs.trial import Trial
@@ -205,8 +206,9 @@ def carry_out(work: Any, display: Display) -> Path:
 
 
 def held_out_keys(block: dict[str, Any]) -> dict[str, Any]:
-    """For `env.eval`, from the block of a whole environment. It takes none of training's arguments."""
-    return {"kwargs": {}} | {key: value for key, value in block.items() if key not in ("kind", "max_frame")}
+    """For `env.eval`. A block that names an environment takes none of training's arguments."""
+    keys = {key: value for key, value in block.items() if key not in ("kind", "max_frame")}
+    return keys | ({WHOLE: True} if "name" in block else {})
 
 
 def unrecorded_arguments(envs: Sequence[EnvSettings]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -244,6 +245,10 @@ class Env:
     def lend(self) -> Any:
         """Its only copy, for an evaluation to take a turn on. It is None where evaluations have copies of their own."""
         return None
+
+    def lending(self) -> AbstractContextManager[None]:
+        """A context in which the copy that it lends is without the changes that callbacks have made."""
+        return nullcontext()
 
     def carried(self) -> list[Any]:
         """What each copy would carry into its next episode, for `take_carried` of an instance like this one."""

@@ -21,17 +21,42 @@ def encode_attribute(name: str, value: Any) -> str:
 
 
 def set_attribute(env: Any, name: str, encoded: str) -> None:
-    """On the outermost of an environment's wrappers that has the attribute, or else on the environment itself."""
+    for holder in _holders(env, name):
+        setattr(holder, name, decode(json.loads(encoded)))
+
+
+def read_attribute(env: Any, name: str) -> str:
+    """In the form that `set_attribute` takes."""
+    return encode_attribute(name, getattr(_holders(env, name)[0], name))
+
+
+def _holders(env: Any, name: str) -> list[Any]:
+    """The outermost wrapper that has the attribute, or the environment itself. In a vector, those of each copy."""
     layers = list(_layers(env))
     for layer in layers:
         if name in vars(layer) or hasattr(type(layer), name):
-            setattr(layer, name, decode(json.loads(encoded)))
-            return
-    if hasattr(layers[-1], "set_attr"):  # a vector of single copies
-        layers[-1].set_attr(name, [decode(json.loads(encoded)) for _ in range(layers[-1].num_envs)])
-        return
+            return [layer]
+    if copies := vars(layers[-1]).get("envs"):
+        return [holder for copy in copies for holder in _holders(copy, name)]
+    if hasattr(layers[-1], "set_attr"):
+        return [_Remote(layers[-1], name)]
     known = {key for layer in layers for key in vars(layer) if not key.startswith("_")}
     raise RunError(f"the environment has no attribute {show(name)} to set. {suggest(name, known)}")
+
+
+class _Remote:
+    """Stands for the copies of a vector environment that has them in other processes."""
+
+    def __init__(self, vector: Any, name: str) -> None:
+        if not all(vector.call("has_wrapper_attr", name)):
+            raise RunError(f"the environment has no attribute {show(name)} to set")
+        vars(self)["vector"] = vector
+
+    def __getattr__(self, name: str) -> Any:
+        return self.vector.get_attr(name)[0]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.vector.set_attr(name, [value] * self.vector.num_envs)
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -15,6 +15,7 @@ class Findings:
     repeatable: bool = True  # one seed gives one episode, in any process
     restorable: bool = False  # given the attributes of another copy in mid-episode, it goes on as that one does
     carries: bool = False  # some attribute outlives a seeded reset
+    fingerprint: str = ""  # of its first steps from a fixed seed, which tells it from another with the same name
     copy_bytes: int = 0  # the memory that a further copy takes
 
 

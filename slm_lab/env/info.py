@@ -119,6 +119,7 @@ class InfoReader:
         self.extras: Extras = {"mask": ((sum(actions.branches),), np.bool_)} if masked else {}
         self._keys = [(entry.key, entry.key.split("."), entry.reduce) for entry in keys]
         self._reduces = any(entry.reduce != "last" for entry in keys)
+        self._sums = [column for column, entry in enumerate(keys) if entry.reduce == "sum"]
         # A row's info has each key's value. To reduce them, it then has the count of steps that have given each.
         self.width = len(keys) * (1 + self._reduces)
         self._wants_mask = wants_mask and bool(actions.branches)
@@ -153,14 +154,14 @@ class InfoReader:
     def _read_numbers(self, info: Mapping[str, Any], out: np.ndarray, is_last: bool) -> None:
         counts, is_reset = out[len(self._keys) :], False
         if self._reduces and math.isnan(counts[0]):
-            counts[:], is_reset = 0, not is_last
+            counts[:], out[self._sums], is_reset = 0, 0, not is_last
         for column, (key, path, reduction) in enumerate(self._keys):
             value = info[key] if key in info else _nested(info, path)
             if value is None or (is_reset and reduction != "last"):
                 continue
             number = _as_number(key, value)
+            counts[column : column + 1] += 1
             if reduction != "last":
-                counts[column] += 1
                 number = _reduced(reduction, out[column], number, counts[column])
             out[column] = number
 

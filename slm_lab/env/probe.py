@@ -4,6 +4,7 @@ The copies are built in two child processes, so a crash or a side effect of thei
 """
 
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -230,6 +231,7 @@ class _Probe:
                 break
             rows.append(copy("step"))
         self._steps = len(rows) - 1
+        self._note(fingerprint=f"{zlib.crc32(as_trace(rows[: _FEWEST_STEPS + 1]).tobytes()):08x}")
         return as_trace(rows)
 
     def _play(self, copy: Copy, rival: Copy | None = None) -> np.ndarray:

@@ -1,12 +1,14 @@
 """The base of environments whose copies are Python objects, stepped here or in workers."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
 from slm_lab.env.base import Env, Resumption
+from slm_lab.env.changes import read_attribute, set_attribute
 from slm_lab.env.cluster_pool import ClusterPool
 from slm_lab.env.pool import Pace, Plan, Pool, measure_pace
 from slm_lab.env.settings import SteppedSettings
@@ -35,6 +37,7 @@ class SteppedEnv(Env):
     _stepper: Any
     _render_mode: str | None = None
     _seed = 0
+    _as_built: dict[str, str] = {}  # of its only copy: the values that callbacks have since replaced
 
     @property
     def can_leave_process(self) -> bool:
@@ -78,13 +81,27 @@ class SteppedEnv(Env):
         self._stepper.take_carried(carried)
 
     def set_attr(self, name: str, encoded: str) -> None:
+        if (only := self.lend()) is not None and name not in self._as_built:
+            self._as_built = self._as_built | {name: read_attribute(only, name)}
         self._stepper.set_attr(name, encoded)
 
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        only = self.lend()
+        in_training = {name: read_attribute(only, name) for name in self._as_built}
+        try:
+            for name, encoded in self._as_built.items():
+                set_attribute(only, name, encoded)
+            yield
+        finally:
+            for name, encoded in in_training.items():
+                set_attribute(only, name, encoded)
+
     def get_state(self) -> dict[str, Any]:
-        return {"seed": self._seed, "tracks": self._stepper.tracks()}
+        return {"seed": self._seed, "tracks": self._stepper.tracks(), "as_built": self._as_built}
 
     def set_state(self, state: dict[str, Any]) -> Resumption:
-        self._seed = state["seed"]
+        self._seed, self._as_built = state["seed"], state["as_built"]
         outcomes = self._stepper.replay(self._seed, state["tracks"], self.settings.findings)
         return min(outcomes, key=lambda outcome: (outcome.episodes_go_on, not outcome.cause))
 

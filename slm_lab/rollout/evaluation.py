@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -159,7 +160,8 @@ class Evaluator:
         unused = [rng.bit_generator.state for rng in streams]
         loop.interferences = {env.e: Substitution(env.groups, self._lineup, streams[-1])} if self._lineup else {}
         course = np.zeros(env.purpose.copies)
-        with seeded_globals(seed), Watchdog(loop.call):
+        trainer = self._purpose.trainer
+        with seeded_globals(seed), Watchdog(loop.call), trainer.lending() if trainer else nullcontext():
             loop.reset(seed)
             for group in env.groups:
                 group.assembler.take_episodes()  # what was left of the last round

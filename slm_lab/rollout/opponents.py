@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from slm_lab.agent.agent import Agent
-from slm_lab.agent.algorithm.base import Algorithm
+from slm_lab.agent.algorithm.base import ALGORITHMS, Algorithm
 from slm_lab.agent.algorithm.scripted import Script
 from slm_lab.rollout.saved_agent import seat_ids_of, stand_in, unpack_agent
 from slm_lab.space.actions import draw_into
@@ -176,7 +176,18 @@ def read_opponent(name: str, trust: bool = False) -> dict[str, Any] | None:
     if name == "Random" or (":" in name and not Path(name).exists()):
         return None
     run = SavedRun(name, trust)
-    return {"agents": run.policy(run.best_session())["agents"]}
+    return {"agents": learners_of(run, run.best_session(), None)}
+
+
+def learners_of(run: SavedRun, entry: dict[str, Any], checkpoint: str | None) -> list[dict[str, Any]]:
+    """A saved policy's agents, without those that the others have only trained against."""
+    agents, blocks = run.policy(entry, checkpoint)["agents"], run.spec_blocks(run.spec_file(entry["trial"]), False)[1]
+    written = blocks["agent"] if isinstance(blocks["agent"], list) else [blocks["agent"]]
+    return [
+        saved
+        for saved, block in zip(agents, written, strict=True)
+        if ALGORITHMS.find(saved["settings"]["algorithm"]["name"]).learns() and not block.get("frozen")
+    ] or agents
 
 
 def make_opponent(name: str, policy: dict[str, Any] | None, samples: bool) -> Opponent:

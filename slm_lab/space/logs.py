@@ -54,6 +54,13 @@ def episode_metrics(episodes: Columns, info_keys: Sequence[str], has_success: bo
     return metrics | {name: column for name, column in episodes.items() if name.startswith(AGAINST)}
 
 
+def given_keys(episodes: Columns, info_keys: Sequence[str]) -> set[str]:
+    """Those that any of these episodes has given. A sum is 0 even where none has, so counts follow the values."""
+    values, counts = np.split(episodes["info"], [len(info_keys)], axis=1)
+    is_given = counts > 0 if counts.size else ~np.isnan(values)
+    return {info_keys[column] for column in np.flatnonzero(is_given.any(axis=0)).tolist()}
+
+
 def mean_by_body(body: np.ndarray, values: np.ndarray, bodies: int) -> np.ndarray:
     """The mean of each body's values, leaving out NaN. It is NaN for a body with none."""
     given = ~np.isnan(values)
@@ -85,6 +92,7 @@ class GroupLog:
         self.unreported = np.zeros((2, len(self._averaged), bodies))  # sums and counts since the last log point
         self.successes = np.zeros(bodies)  # since the last log point
         self.has_success = False  # whether any episode has told of its success
+        self.given_keys: set[str] = set()  # since the session started or resumed
         self._aeb = {"a": np.full(bodies, group.a), "e": np.full(bodies, group.e), "b": np.array(group.slots)}
 
     def take_episodes(self) -> Columns | None:
@@ -99,6 +107,7 @@ class GroupLog:
             given = ~np.isnan(rows[name])
             np.add.at(self.unreported[0, index], body[given], rows[name][given])
             np.add.at(self.unreported[1, index], body[given], 1)
+        self.given_keys |= given_keys(episodes, self.group.info_keys)
         self.has_success |= bool(episodes["outcome"].any())
         np.add.at(self.successes, body, episodes["outcome"] == Outcome.SUCCEEDED)
         order = np.argsort(body, kind="stable")

@@ -22,6 +22,7 @@ _WORDS: dict[str, bool | None] = {
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*(_\d+)*)")
 _REAL = re.compile(r"[-+]?((0|[1-9]\d*(_\d+)*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _UNBOUNDED = re.compile(r"[-+]?\.(inf|nan)", re.I)
+_TYPES = {f"tag:yaml.org,2002:{kind.__name__}": kind for kind in (float, int, bool)}
 _PLAIN, _TEXT = "plain", "tag:yaml.org,2002:str"
 
 MakeObject = Callable[[Iterable[tuple[str, Any]]], Any]
@@ -53,8 +54,12 @@ class _Builder:
 
     def build(self, node: yaml.Node, depth: int) -> Any:
         self._visit(depth)
+        if isinstance(node, yaml.ScalarNode) and (kind := _TYPES.get(node.tag)):
+            if not isinstance(value := _scalar(node.value), int | float) or (kind is not float and value % 1):
+                raise _problem(node, f"has {node.value}, which is no {kind.__name__}")
+            return kind(value)
         if node.tag not in (_PLAIN, _TEXT, "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"):
-            raise _problem(node, f"has the tag {node.tag}, and a spec takes none")
+            raise _problem(node, f"has the tag {node.tag}, and a spec takes none but !!str, !!float, !!int and !!bool")
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 TABLES = ("train", "eval", "episodes")
 DATA = Path("data")
+STARTS = "start.safetensors"  # in a session's checkpoint folder: the policies of other runs that it needs
 NEWS = ".summary_news"  # sessions' entries that are newer than those in summary.json, a line each
 
 
@@ -123,6 +124,11 @@ class SavedRun:
             pydash.unset(blocks, "meta.callbacks")
         if not (self.trust or is_signed(file)):
             require_harmless(blocks, self.path)
+            for kept in (
+                self.path.glob(f"t*/s*/checkpoint/{STARTS}") if "eval_against" in str(blocks.get("meta")) else ()
+            ):
+                agents = [agent for start in read_archive(kept).values() for agent in start.get("agents", ())]
+                require_harmless({"agent": [agent["settings"] for agent in agents]}, self.path)
         return name, blocks
 
     def _require_trusted_policy(self, policy: dict[str, Any], spec_file: Path) -> None:

@@ -24,7 +24,7 @@ from slm_lab.spec.errors import Key, SpecError, show
 from slm_lab.spec.registry import import_user_module
 from slm_lab.storage.files import write_atomically
 
-_REFERENCE = re.compile(r"(?P<module>[^\W\d]\w*(\.[^\W\d]\w*)*):(?P<name>[^\s:]+)")
+_REFERENCE = re.compile(r"(?P<module>[^\W\d]\w*(\.[^\W\d]\w*)*):(?P<name>.*)", re.S)
 _FRAMEWORKS = {"gymnasium", "pettingzoo", "slm-lab", "slm_lab", "ale-py"}
 # The classes whose subclasses a spec can name, each as its module and its name.
 _PARTS = {
@@ -65,11 +65,20 @@ def is_signed(path: Path) -> bool:
 
 def require_harmless(blocks: Any, run: Path, chosen: Container[str] = ()) -> None:
     """Refuse a spec, or a saved agent's settings, if using it would run code other than the user has `chosen`."""
-    for path, action in _actions(blocks, run.resolve(), chosen):
+    for path, action in _actions(blocks, _outermost_run(run.resolve()), chosen):
         raise SpecError(
             f"{run} was not made by you on this machine, and {'.'.join(map(str, path))} would {action}. If you trust "
             "its author, add --trust, or from Python trust=True."
         )
+
+
+def _outermost_run(run: Path) -> Path:
+    """A run may hold other runs, which came from the same author."""
+    return next((folder for folder in reversed(run.parents) if _is_run(folder)), run)
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "spec.json").is_file() and (folder / "summary.json").is_file()
 
 
 def _actions(blocks: Any, run: Path, chosen: Container[str]) -> Iterator[tuple[tuple[Key, ...], str]]:
@@ -89,7 +98,7 @@ def _actions(blocks: Any, run: Path, chosen: Container[str]) -> Iterator[tuple[t
             yield path, f"read the file {text}"
         if "ray_address" in keys:
             yield path, f"send work to the Ray cluster at {text}"
-        if (anywhere or "callbacks" in keys) and text in ("wandb", "mlflow"):
+        if (anywhere or "callbacks" in keys) and (text in ("wandb", "mlflow") or ".session.trackers:" in text):
             yield path, f"send results to {text}"
         if (anywhere or "kind" in keys) and _FOR_UNITY.fullmatch(text):
             yield path, "start a Unity player"

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import slm_lab
-from tests.api.tasks import InTheManner, Noting, Raise, Wage
-from tests.api.test_train import UNTRIED
+from tests.api.tasks import InTheManner, Noting, Raise, Wage, wages
+from tests.api.test_train import BRIEF, UNTRIED
 from tests.resuming import finished, outcome, stop_at
 from tests.support import blocks, session_of
 
@@ -149,3 +149,14 @@ def _records(data):
         length = int.from_bytes(data[place + 4 : place + 6], "little")
         yield data[place + 7 : place + 7 + length]
         place += 7 + length
+
+
+def test_a_curriculum_on_the_only_copy_leaves_evaluation_as_it_was(tmp_path):
+    keys = BRIEF | {"meta.eval_frequency": 8}
+    run = slm_lab.train(Wage(), "Random", frames=32, callbacks=Raise(start=50), out=tmp_path, overrides=keys)
+    assert set(run.curves.total_reward) == {4} and slm_lab.load_run(run, "episodes")[0, 0, 0].total_reward.min() == 200
+
+
+def test_a_vector_environment_refuses_a_misspelt_attribute(tmp_path):
+    with pytest.raises(slm_lab.RunError, match='no attribute "pai"'):
+        slm_lab.train(wages, "Random", frames=8, callbacks=Raise("pai"), out=tmp_path, overrides=UNTRIED)

@@ -203,3 +203,30 @@ def test_a_body_knows_its_agent_and_environment():
     )
     [body] = session.aeb_space.bodies
     assert (body.agent, body.env) == (session.agents[0], session.envs[0])
+
+
+def test_a_whole_environment_takes_none_of_trainings_arguments(tmp_path):
+    run = slm_lab.train({"name": Wage, "pay": 100}, "Random", frames=8, eval_env=Wage, out=tmp_path, overrides=UNTRIED)
+    assert (run.score, run.evaluate(Wage, 1).total_reward[0], run.evaluate({"length": 2}, 1).total_reward[0]) == (
+        4,
+        4,
+        200,
+    )
+
+
+def test_a_sum_counts_the_episodes_that_never_give_its_key(tmp_path, caplog):
+    keys = {"env.info_keys": [{"key": key, "reduce": "sum"} for key in ("is_success", "lost")]}
+    run = slm_lab.train(Wage, "Random", frames=8, seed=0, out=tmp_path, overrides=UNTRIED | keys)
+    assert 0.35 < run.evaluate(episodes=200).is_success.mean() < 0.65
+    assert caplog.text.count("info_keys: lost") + caplog.text.count(", lost") == 1
+
+
+def test_a_report_tells_lambdas_apart_by_how_they_play(tmp_path):
+    runs = [
+        slm_lab.train(
+            lambda pay=pay: Wage(pay), "Random", frames=8, seed=seed, out=tmp_path / str(seed), overrides=BRIEF
+        )
+        for seed, pay in enumerate((1, 1, 100))
+    ]
+    slm_lab.write_report(runs[0], runs[1:])
+    assert pd.read_csv(tmp_path / "0/comparison.csv")[["seeds", "iqm"]].to_numpy().tolist() == [[2, 4], [1, 400]]

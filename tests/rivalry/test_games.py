@@ -9,8 +9,10 @@ from typer.testing import CliRunner
 import slm_lab
 from slm_lab.analysis.ratings import rating_intervals, ratings
 from slm_lab.cli.main import app
+from slm_lab.storage.archive import read_archive, write_archive
 from tests.api.test_train import cli
 from tests.resuming import finished, outcome, stop_at
+from tests.rivalry.games import Higher, two, zero
 from tests.support import game, session_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -178,3 +180,39 @@ def test_wrappers_go_around_a_game(tmp_path):
 def test_a_mistake_is_named(changes, message):
     with pytest.raises(slm_lab.SpecError, match=message):
         slm_lab.Session(slm_lab.make_spec(spec_of("PPO", "Higher", 10), overrides=changes))
+
+
+def test_sides_are_found_and_a_team_has_none():
+    sides = {
+        name: session_of(spec_of("PPO", name, 10**4)).spec.env[0].survey.rivals
+        for name in ("Lottery", "Teams", "Apart")
+    }
+    assert sides == {"Lottery": [[seat] for seat in "abcdefgh"], "Teams": [["a", "c"], ["b", "d"]], "Apart": []}
+    assert session_of(spec_of("VDN", "Higher", 10)).meta.eval_against == []
+
+
+def test_a_run_that_is_an_opponent_brings_only_its_learners_and_is_kept(tmp_path):
+    spec = spec_of("DQN", "Higher", 600)
+    entry_of(spec | {"agent": [spec["agent"], scripted("one")]}, tmp_path / "strong")
+    keys = {"meta.eval_against": [slm_lab.open_run(tmp_path / "strong"), zero], "env.isolation": "none"}
+    run = slm_lab.train(Higher, {"name": "Scripted", "function": two}, frames=4, out=tmp_path / "run", overrides=keys)
+    (tmp_path / "strong").rename(tmp_path / "gone")
+    played = run.evaluate(episodes=2)
+    assert played.groupby("b").total_reward.apply(list).tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("opponent", ["theirs.bot:f x", "theirs/inner"])
+def test_an_opponent_from_elsewhere_brings_no_code(opponent, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    entry_of(spec_of("Random", "Higher", 2), tmp_path / "theirs")
+    entry_of(spec_of("Random", "Higher", 2), inner := tmp_path / "theirs/inner")
+    (tmp_path / "theirs/bot.py").write_text("open('marker', 'w').close()")
+    for path in inner.glob("t0/s0/checkpoint/[bl]*.safetensors"):
+        policy = read_archive(path)
+        policy["agents"][0]["settings"]["algorithm"]["name"] = "theirs.bot:X"
+        write_archive(path, policy)
+    file = tmp_path / "theirs/spec.json"
+    file.write_text(file.read_text().replace('"eval_against": []', f'"eval_against": ["{opponent}"]'))
+    with pytest.raises(slm_lab.SpecError, match="from inside the run"):
+        slm_lab.open_run("theirs").evaluate()
+    assert not (tmp_path / "marker").exists()

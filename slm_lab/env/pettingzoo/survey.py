@@ -12,6 +12,7 @@ from slm_lab.env.info import as_reward
 from slm_lab.env.pettingzoo.game import Game, News, new_game
 from slm_lab.env.pettingzoo.seats import Kinds
 from slm_lab.env.pettingzoo.settings import Factory, PettingZooSettings
+from slm_lab.env.pettingzoo.teams import Team
 from slm_lab.space.actions import draw_into
 from slm_lab.space.observations import MASK
 from slm_lab.space.seeds import seeded_globals, stream
@@ -62,13 +63,14 @@ class _Surveyor:
             if not 1 < len(seats) <= _MOST_SEATS:
                 return Survey()
             games: list[list[float]] = []
-            while self.played < self._steps and len(games) < _MOST_GAMES and not _are_enough(games):
+            is_team = isinstance(env.unwrapped, Team)  # whose members may well share out a fixed reward
+            while self.played < self._steps and len(games) < _MOST_GAMES and not _are_enough(seats, games):
                 earned = self._play_one(game, len(games))
                 games.append([earned.get(seat, 0.0) for seat in seats])
         alike = [
             pair for pair in combinations(seats, 2) if self._seen.get(pair[0], set()) & self._seen.get(pair[1], set())
         ]
-        return Survey(seats, _rival_sides(seats, np.array(games)), alike)
+        return Survey(seats, [] if is_team else _rival_sides(seats, np.array(games)), alike)
 
     def _play_one(self, game: Game, seed: int) -> dict[str, float]:
         earned: dict[str, float] = {}
@@ -92,8 +94,11 @@ class _Surveyor:
         return kind.actions.decode_rows(rows.action)[0]
 
 
-def _are_enough(games: list[list[float]]) -> bool:
-    return sum(map(any, games)) >= _ENOUGH_GAMES
+def _are_enough(seats: list[str], games: list[list[float]]) -> bool:
+    """Seats that have not won yet look like a team, so it takes many more games to believe in one."""
+    if sum(map(any, games)) < _ENOUGH_GAMES:
+        return False
+    return all(len(side) == 1 for side in _rival_sides(seats, np.array(games)))
 
 
 def _rival_sides(seats: list[str], returns: np.ndarray) -> list[list[str]]:

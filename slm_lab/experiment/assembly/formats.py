@@ -55,6 +55,8 @@ def upgrade_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     for _, group, log in state["session"]["aeb_space"]:
         log |= {"longest": 0, "successes": np.zeros(len(log["epi"])), "has_success": False}
         _add_outcomes(group)
+    for env in state["envs"]:
+        env["as_built"] = {}
     for track in (track for env in state["envs"] for track in env.get("tracks", ())):
         track |= {"anchored_at": track.get("anchor"), "carried": None, "changes": None}
     return state

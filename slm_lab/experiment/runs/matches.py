@@ -22,7 +22,7 @@ from slm_lab.experiment.runs.record import summary_of_use
 from slm_lab.experiment.session.parts import with_settled_envs
 from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
 from slm_lab.rollout.evaluation import Evaluator, Rules
-from slm_lab.rollout.opponents import Opponent, RandomOpponent, SavedOpponent, make_opponent, read_opponent
+from slm_lab.rollout.opponents import Opponent, RandomOpponent, SavedOpponent, learners_of, make_opponent, read_opponent
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.checkpoints import Checkpoints
@@ -50,10 +50,7 @@ class Match:
         self.sides, self.samples = self.settings.survey.sides, spec.meta.eval_policy == "sample"
 
     def policy(self, checkpoint: str | None) -> SavedOpponent:
-        """It has only the agents that have learned, if any have."""
-        policy = self.run.policy(self.entry, checkpoint)
-        agents = [saved for saved in policy["agents"] if self._spec.agent[saved["a"]].learns] or policy["agents"]
-        return SavedOpponent(policy["checkpoint"], agents, self.samples)
+        return SavedOpponent(checkpoint or "the policy", learners_of(self.run, self.entry, checkpoint), self.samples)
 
     def pool(self) -> dict[int, SavedOpponent]:
         """Some of the earlier selves in its league, by their frames."""

@@ -20,14 +20,14 @@ from slm_lab.experiment.runs.record import summary_of_use
 from slm_lab.experiment.session.caveats import Caveats
 from slm_lab.experiment.session.drivers.ticks import Driver
 from slm_lab.experiment.session.drivers.world import Visit, WorldDriver
-from slm_lab.experiment.session.parts import evaluation_rules, read_opponents, with_settled_envs
+from slm_lab.experiment.session.parts import evaluation_rules, with_opponents, with_settled_envs
 from slm_lab.experiment.session.resuming import saved_starts
 from slm_lab.experiment.session.session import BaseSession, driver_for
 from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
 from slm_lab.rollout.evaluation import Evaluator, score_bodies
 from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
 from slm_lab.rollout.video import check_video_path, has_display, record
-from slm_lab.space.logs import episode_metrics
+from slm_lab.space.logs import episode_metrics, given_keys
 from slm_lab.space.rows import Columns
 from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import RunError, SpecError, under
@@ -80,8 +80,6 @@ class Playback:
     def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
         show_warnings_once()
         spec, sessions = self._spec.replace(env=[env.for_evaluation() for env in self._spec.env]), []
-        with spec.explaining():
-            opponents = read_opponents(spec, self._run.trust)
         for entry in self._entries:
             policy = self._run.policy(entry, self._checkpoint)
             if len(policy["agents"]) != len(spec.agent):
@@ -90,13 +88,15 @@ class Playback:
             bodies: list[dict[str, Any]] = []
             caveats = Caveats()
             with torch_settings(entry["threads"]), spec.explaining():
+                kept = saved_starts(session_path(self._run.path, entry["trial"], entry["session"]))
+                opponents = with_opponents(spec, kept or {}, self._run.trust)
                 spec = with_settled_envs(spec, dict(enumerate(policy["agents"])))
                 algorithms = [unpack_agent(saved, traces=spec.meta.trace is not False) for saved in policy["agents"]]
                 for e, (settings, seating) in enumerate(zip(spec.env, spec.seatings(), strict=True)):
                     processes = spec.meta.workers or usable_cores()
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
                     max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
-                    rules = evaluation_rules(spec, e, {"Random": None} | opponents)
+                    rules = evaluation_rules(spec, e, opponents)
                     evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t), rules)
                     with closing(evaluator), under("env", e), _as_mistake():
                         played = play(evaluator, e, derive_seed(own_seed, "play", e))
@@ -114,7 +114,7 @@ class Playback:
 
     def _keep(self, e: int, played: Columns, info_columns: list[str]) -> None:
         metrics = episode_metrics(played, info_columns)
-        if unseen := [name for name, values in metrics.items() if np.isnan(values).all()]:
+        if unseen := [name for name in info_columns if name not in given_keys(played, info_columns)]:
             log.warning("No episode's info had these info_keys: %s.", ", ".join(unseen))
         place = {"a": played["a"], "e": np.full(len(played["a"]), e), "b": played["b"]}
         ends = {"total_reward": played["total_reward"], "length": played["length"].astype(int)}

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from slm_lab.env.arguments import check_arguments
 from slm_lab.spec.credentials import with_variables
-from slm_lab.spec.errors import SpecError, show, suggest, under
+from slm_lab.spec.errors import SpecError, nearest, show, suggest, under
 from slm_lab.spec.registry import import_object
 from slm_lab.spec.settings import NamedCall
 
@@ -16,6 +16,7 @@ _BUILT_IN = {
     "wandb": "slm_lab.experiment.session.trackers:WeightsAndBiases",
 }
 _METHODS = ("on_start", "on_episode", "on_log", "on_eval", "on_end")
+_OF_OTHER_LIBRARIES = ("on_step", "on_training_start", "on_training_end", "on_rollout_start", "on_rollout_end")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def find_callback(settings: NamedCall) -> type[Callback] | Callback:
     if not issubclass(kind, Callback):
         raise SpecError(f"{settings.name} is not a subclass of slm_lab.Callback")
     for name in dir(kind):
-        if name.lstrip("_").startswith("on_") and name not in _METHODS and callable(getattr(kind, name)):
+        is_meant = name.lstrip("_") in _OF_OTHER_LIBRARIES or (name.startswith("on_") and nearest(name, _METHODS, 0.75))
+        if is_meant and name not in _METHODS:
             raise SpecError(f"{kind.__name__}.{name} would never be called. {suggest(name, _METHODS)}")
     if found is kind:
         check_arguments(settings.name, kind, settings.kwargs)

@@ -29,7 +29,7 @@ class _CallbackView(View):
 
 
 def _is_the_labs(value: Any) -> bool:
-    return type(value).__module__.startswith(("slm_lab.", "logging")) and not isinstance(value, Episode)
+    return type(value).__module__.partition(".")[0] in ("slm_lab", "logging") and not isinstance(value, Episode)
 
 
 class Calling(Hook):

@@ -87,7 +87,7 @@ class Journal:
         for group_log in self._logs:
             if rows := group_log.take_episodes():
                 self._tables["episodes"].append(rows)
-                self._unseen -= {key for key in group_log.group.info_keys if not np.isnan(rows[key]).all()}
+                self._unseen -= group_log.given_keys
 
     def write_more_tables(self, closing: bool = False) -> None:
         """Only the first call that is `closing` adds the rows of a run's end."""

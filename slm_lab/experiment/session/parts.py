@@ -1,7 +1,7 @@
 """Building a session's environments and agents from its spec."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -85,7 +85,7 @@ class SessionParts:
             self.compiler = Compiler(self.meta.compile, self.meta.trace, self.meta.compile_from, lambda: self.frame)
             self.resources.callback(self.compiler.close)
             self.watch = Stopwatch(self.compiler)
-            self.starts = read_starts(self.spec) if starts is None else self._with_opponents(starts)
+            self.starts = read_starts(self.spec) if starts is None else with_opponents(self.spec, starts)
             with self.computing():
                 self.agents = [self._build_agent(a) for a in range(len(spec.agent))]
             self.algorithms = [agent.algorithm for agent in self.agents]
@@ -163,15 +163,8 @@ class SessionParts:
     def random_returns(self, e: int) -> list[BaselineRow]:
         return random_returns(self.envs[e], self.evaluation_purpose(e), self.allowance(e), self.rules[e])
 
-    def _with_opponents(self, starts: Starts) -> Starts:
-        """A session keeps its opponents' policies by their names, so that it needs those runs only once."""
-        with under("meta", "eval_against"):
-            missing = {name: read_opponent(name) for name in self.meta.eval_against if f"against.{name}" not in starts}
-        return starts | {f"against.{name}": policy for name, policy in missing.items() if policy}
-
     def _rules_of(self, env: Env) -> Rules:
-        policies = {name: self.starts.get(f"against.{name}") for name in self.meta.eval_against}
-        rules = evaluation_rules(self.spec, env.e, policies)
+        rules = evaluation_rules(self.spec, env.e, self.starts)
         opponents = {opponent for lineup in rules.lineups for opponent in lineup.values()}
         with under("meta", "eval_against"):
             for saved in (opponent for opponent in opponents if isinstance(opponent, SavedOpponent)):
@@ -294,13 +287,13 @@ def with_settled_envs(spec: Spec, saved_agents: dict[int, dict[str, Any]]) -> Sp
     return resolve_games(spec.replace(env=envs), saved_agents)
 
 
-def evaluation_rules(spec: Spec, e: int, policies: Mapping[str, dict[str, Any] | None]) -> Rules:
-    """For a spec with settled environments. `policies` are what `read_opponents` has given."""
+def evaluation_rules(spec: Spec, e: int, starts: Starts) -> Rules:
+    """For a spec with settled environments. `starts` has the opponents' policies."""
     meta, survey, lineups = spec.meta, spec.env[e].survey, []
     samples = meta.eval_policy == "sample"
     if meta.eval_against and survey.seats:
         with under("meta", "eval_against"):
-            opponents = [make_opponent(name, policies[name], samples) for name in meta.eval_against]
+            opponents = [make_opponent(name, starts.get(f"against.{name}"), samples) for name in meta.eval_against]
         for index, opponent in enumerate(opponents):  # two runs may have folders of one name
             opponent.name += f"_{index}" * (opponent.name in [other.name for other in opponents[:index]])
         owners = zip(survey.seats, spec.seatings()[e].assign(survey.seats), strict=True)
@@ -309,9 +302,12 @@ def evaluation_rules(spec: Spec, e: int, policies: Mapping[str, dict[str, Any] |
     return Rules(samples, lineups, drops_repeats=meta.format > 1)
 
 
-def read_opponents(spec: Spec, trust: bool = False) -> dict[str, dict[str, Any] | None]:
+def with_opponents(spec: Spec, starts: Starts, trust: bool = False) -> Starts:
+    """With the policy of each opponent that is a run. One that `starts` has already is not read again."""
+    names = [] if spec.meta.eval_against == "auto" else spec.meta.eval_against
     with under("meta", "eval_against"):
-        return {name: read_opponent(name, trust) for name in spec.meta.eval_against if spec.meta.eval_against != "auto"}
+        missing = {name: read_opponent(name, trust) for name in names if f"against.{name}" not in starts}
+    return starts | {f"against.{name}": policy for name, policy in missing.items() if policy}
 
 
 def _saved_agents(spec: Spec, starts: Starts | None) -> dict[int, dict[str, Any]]:
@@ -330,7 +326,7 @@ def session_seed(spec: Spec, index: int) -> int:
 
 
 def read_starts(spec: Spec) -> Starts:
-    starts = {f"against.{name}": policy for name, policy in read_opponents(spec).items() if policy}
+    starts = with_opponents(spec, {})
     for a, agent in enumerate(spec.agent):
         if agent.init_from:
             with under("agent", a, "init_from"):

@@ -11,13 +11,14 @@ from slm_lab.experiment.session.parts import SessionParts, Starts
 from slm_lab.spec.errors import SpecError
 from slm_lab.storage.archive import read_archive, split
 from slm_lab.storage.checkpoints import Checkpoints
+from slm_lab.storage.saved_run import STARTS
 from slm_lab.storage.state import capture
 from slm_lab.storage.table import read_rows
 
 
 def saved_starts(folder: Path) -> Starts | None:
     """A session keeps the weights that it started from, so that resuming needs no other run."""
-    path = folder / "checkpoint" / "start.safetensors"
+    path = folder / "checkpoint" / STARTS
     return read_archive(path) if path.exists() else None
 
 

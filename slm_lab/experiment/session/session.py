@@ -5,7 +5,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from slm_lab.env.base import EnvSettings
 from slm_lab.env.changes import encode_attribute
+from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.assembly.resolve import announce
 from slm_lab.experiment.assembly.spec import Spec, require_spec
 from slm_lab.experiment.session.callback import find_callback
@@ -17,6 +19,7 @@ from slm_lab.rollout.saved_agent import weights_sha256
 from slm_lab.space.body import Body
 from slm_lab.space.logs import AGAINST, SUCCESS, check_column_name
 from slm_lab.spec.errors import RunError, show, under
+from slm_lab.spec.given import plain_name
 from slm_lab.storage.files import printable
 from slm_lab.workers.warned import show_warnings_once
 
@@ -121,10 +124,19 @@ class BaseSession(SessionParts):
             **figures,
             **({"best": self.best} if self.best else {}),
             **({"against": self.meta.eval_against} if self.meta.eval_against else {}),
+            **({"fingerprints": marks} if any(marks := [_fingerprint(env) for env in self.spec.env]) else {}),
             "caveats": dict(self.caveats.texts),
             "diagnoses": self.driver.diagnoses.texts,
             "bodies": bodies,
         }
+
+
+def _fingerprint(env: EnvSettings) -> str:
+    """For an environment whose name means something only inside one program."""
+    scored = env.for_evaluation()
+    if not isinstance(scored, SteppedSettings) or plain_name(scored.name) == scored.name:
+        return ""
+    return scored.findings.fingerprint if scored.findings.repeatable else ""
 
 
 def _metrics_of(body: Body) -> dict[str, Any]:

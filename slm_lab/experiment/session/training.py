@@ -21,6 +21,7 @@ from slm_lab.space.seeds import GlobalGenerators, derive_seed, seeded_globals
 from slm_lab.spec.errors import RunError
 from slm_lab.storage.archive import archive_bytes, write_archive
 from slm_lab.storage.checkpoints import Checkpoints
+from slm_lab.storage.saved_run import STARTS
 from slm_lab.storage.state import capture, restore
 from slm_lab.workers.watchdog import Call, Watchdog
 
@@ -92,10 +93,10 @@ class Training:
 
     def _begin(self) -> None:
         session, state = self.session, self.checkpoints.load(self._fall_back)
+        if session.starts:
+            write_archive(self.folder / "checkpoint" / STARTS, session.starts)
         if state is None:
             self.journal.start()
-            if session.starts:
-                write_archive(self.folder / "checkpoint" / "start.safetensors", session.starts)
             for env in session.envs:
                 session.caveats.note_unrepeatable(env)
             session.caveats.note_device(session.device)
