@@ -86,7 +86,7 @@ def returns(run):
 def test_a_mask_is_obeyed_wherever_it_is_kept(spec, tmp_path):
     train(spec, tmp_path)  # the environment asserts
     assert returns(tmp_path) == {4}
-    assert "return 4.0 over 10 " in scored_again(tmp_path)
+    assert "Return 4.0 over 10 " in scored_again(tmp_path)
 
 
 def test_masks_reach_extraction_a_dataset_and_a_loaded_policy(tmp_path):
@@ -140,7 +140,7 @@ def test_all_take_turns_on_a_copy_that_is_the_only_one_on_the_machine(name, tmp_
     stop_at(45, session_of(spec, tmp_path / "run").run, monkeypatch)
     slm_lab.Trial.resume(tmp_path / "run").run()
     assert outcome(tmp_path / "run") == expected
-    assert "return 3.0" in scored_again(tmp_path / "run")
+    assert "Return 3.0" in scored_again(tmp_path / "run")
 
 
 def test_the_only_copy_serves_two_seeds_evolution_and_extraction_and_two_copies_are_refused(tmp_path):
@@ -260,7 +260,7 @@ def test_arguments_come_back_as_they_went_in(tmp_path):
     spec = slm_lab.make_spec(quick("Given", kwargs={"name": "all", "value": GIVEN["all"]}))
     assert slm_lab.Trial(spec, tmp_path).run()["sessions"][0]["score"] == 3
     json.loads((tmp_path / "spec.json").read_text(), parse_constant=pytest.fail)
-    assert "return 3.0" in scored_again(tmp_path / "spec.json")
+    assert "Return 3.0" in scored_again(tmp_path / "spec.json")
     assert slm_lab.Trial.resume(tmp_path, {"env.max_frame": 90}).run()["sessions"][0]["score"] == 3
     assert repr(slm_lab.load_spec(tmp_path / "spec.json", "spec").env[0].kwargs["value"]) == repr(GIVEN["all"])
 
@@ -280,7 +280,7 @@ def test_a_search_keeps_the_types_of_its_values(tmp_path):
     assert (
         search(spec | {"search": {"env.value__grid_search": [[5, 5], (5, 5)]}}, tmp_path)["search"]["best_trial"] == 1
     )
-    assert "return 3.0" in scored_again(tmp_path)
+    assert "Return 3.0" in scored_again(tmp_path)
 
 
 def test_what_a_spec_cannot_hold_is_refused_by_name_until_it_is_given_again(tmp_path):
