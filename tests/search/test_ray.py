@@ -173,3 +173,13 @@ def test_a_lone_session_steps_its_copies_on_two_nodes_with_the_local_result(tmp_
     assert rows(tmp_path / "ray") == rows(tmp_path / "local")
     processes = set(slm_lab.load_run(tmp_path / "ray", "episodes")[0, 0, 0].pid)
     assert len(processes) == 4 and os.getpid() not in processes
+
+
+def test_a_callback_on_ray_gives_the_local_result(tmp_path):
+    for executor in ("ray", "local"):
+        meta = {"callbacks": [{"name": "tests.api.tasks:Raise"}], "max_session": 2, "workers": 2, "executor": executor}
+        spec = blocks("Random", "tests.api.tasks:Wage", 80, meta=meta | {"eval_episodes": 1})
+        with without_report():
+            slm_lab.Trial(slm_lab.Spec.parse(spec), tmp_path / executor).run()
+    assert rows(tmp_path / "ray") == rows(tmp_path / "local")
+    assert slm_lab.load_run(tmp_path / "ray", "train", session=1)[0, 0, 0].heard.max() == 20

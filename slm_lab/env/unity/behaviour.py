@@ -1,16 +1,17 @@
 """A behaviour's spaces, and the conversions between its agents' messages and the lab's rows.
 
-The messages are read here, and not by `mlagents_envs`, which cannot decode a channel-first PNG, makes floats of
-every image, and reports a NaN without its agent.
+The messages are read here, and not by `mlagents_envs`, which cannot decode a channel-first PNG, or any PNG with
+Pillow 13.1, makes floats of every image, and reports a NaN without its agent.
 """
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from mlagents_envs.exception import UnityObservationException
-from mlagents_envs.rpc_utils import behavior_spec_from_proto, process_pixels
+from mlagents_envs.rpc_utils import behavior_spec_from_proto
+from PIL import Image
 
 from slm_lab.space.actions import ActionCodec
 from slm_lab.space.observations import StateCodec
@@ -18,6 +19,7 @@ from slm_lab.space.rows import Columns, Extras
 from slm_lab.spec.errors import RunError, SpecError
 
 _CHANNEL_FIRST = [1, 2, 2]  # dimension properties: only the last two suit a convolution
+_PNG_END = b"IEND\xaeB`\x82"
 
 
 def describe(parameters: Any, agent: Any) -> dict[str, Any]:
@@ -58,7 +60,7 @@ class Behaviour:
                 )
                 for index, box in enumerate(self._boxes)
             ]
-        except (ValueError, IndexError, OSError, UnityObservationException) as error:
+        except (ValueError, IndexError, OSError) as error:
             raise RunError(f"the observations of {self.name} do not fit {self.states.space}: {error}") from None
         state = np.zeros((len(agents), *self.states.shape), self.states.dtype)
         self.states.write_batch(state, batches if len(batches) > 1 else batches[0])
@@ -119,9 +121,23 @@ def _values(observation: Any) -> Any:
         return observation.float_data.data[:]
     shape = tuple(observation.shape)
     first = _is_channel_first(observation)
-    mapping = observation.compressed_channel_mapping[:]
-    pixels = process_pixels(observation.compressed_data, shape[0 if first else 2], mapping)
+    pixels = _decoded(observation.compressed_data, shape[0 if first else 2], observation.compressed_channel_mapping[:])
     pixels = pixels.transpose(2, 0, 1) if first else pixels
     if pixels.shape != shape:
         raise ValueError(f"an image of shape {pixels.shape} is declared as {shape}")
-    return (pixels * 255).round()
+    return pixels
+
+
+def _decoded(pngs: bytes, channels: int, mapping: Sequence[int]) -> np.ndarray:
+    """One image, channels last, from PNG files that follow each other and hold three channels each.
+
+    `mapping` gives the image's channel for each of theirs, or -1 for padding. Those that share one are averaged.
+    """
+    files = pngs.split(_PNG_END)[:-1]
+    pixels = np.dstack([Image.open(io.BytesIO(file + _PNG_END)) for file in files])
+    if not mapping and channels > 1:
+        return pixels[..., :channels]
+    targets = np.array(mapping or [0] * pixels.shape[2])
+    if len(targets) != pixels.shape[2] or set(targets[targets >= 0]) != set(range(channels)):
+        raise ValueError(f"the mapping {list(mapping)} does not make {channels} channels of {pixels.shape[2]}")
+    return np.dstack([pixels[..., targets == channel].mean(2).round() for channel in range(channels)])
