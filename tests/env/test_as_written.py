@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import slm_lab
 from slm_lab.cli.main import app
+from slm_lab.env.random_play import RandomPlay
 from slm_lab.rollout.export import to_onnx
 from slm_lab.space.observations import StateCodec
 from slm_lab.storage.archive import read_archive
@@ -198,6 +199,14 @@ def test_an_unseeded_generator_goes_on_from_where_it_was(tmp_path, monkeypatch):
         [entry] = slm_lab.Trial.resume(tmp_path / "run", out=tmp_path / fork).run()["sessions"]
         assert list(entry["caveats"]) == ["unrepeatable"]
     assert outcome(tmp_path / "a")["t0/s0/episodes.csv"] == outcome(tmp_path / "b")["t0/s0/episodes.csv"]
+
+
+def test_a_copy_that_takes_over_as_an_episode_ends_goes_on_as_the_first_does():
+    first, other = (RandomPlay(slm_lab.Spec.parse(quick("Counter", length=3)).env[0], 0) for _ in range(2))
+    first.play(0, 3)
+    other.reset(1)
+    assert other.take_position(first.position())
+    assert other.step().tolist() == first.step().tolist()
 
 
 def test_a_resume_that_is_not_exact_stays_on_record(tmp_path, monkeypatch):

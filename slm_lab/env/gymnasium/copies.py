@@ -70,7 +70,7 @@ class Copies:
         ]
         self._dealt: list[int] | None = None  # if given, only the first copies play, each from its seed here
         self._playing: list[tuple[int, Any]] = []
-        self._flagged = False  # whether end flags from the last tick are still up
+        self._flagged = True  # whether end flags may be up: from the last tick, or in rows that were restored
         self._unchecked = True  # what the first `step` returns is checked
         self._tape, self._seed, self._anchor_steps = Tape(self.rows.action, self.rows.reward), 0, plan.anchor_steps
         self._anchored_at = [0] * len(self.copies)  # the tick of each copy's latest seeded reset
@@ -79,7 +79,7 @@ class Copies:
         self._dealt = seeds
 
     def reset(self, seed: int) -> None:
-        self._seed = seed
+        self._seed, self._flagged = seed, True
         self._tape.rewind()
         self._playing = [(row, copy.env) for row, copy in enumerate(self.copies[: len(self._dealt or self.copies)])]
         self.rows.flags[:] = ORDINARY
