@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from slm_lab.api.training import train
     from slm_lab.cli.progress import Display
     from slm_lab.dataset.extractor import Extractor
+    from slm_lab.env.ecology.own_rules import WorldRule
     from slm_lab.experiment.assembly.spec import Spec, load_spec, make_spec
     from slm_lab.experiment.runs.search.experiment import Experiment
     from slm_lab.experiment.runs.trial import Session, Trial, get_session_data
@@ -42,6 +43,7 @@ __all__ = [
     "SpecError",
     "TrainedRun",
     "Trial",
+    "WorldRule",
     "get_session_data",
     "load_policy",
     "load_run",
@@ -64,6 +66,7 @@ _HOMES = {
     "api.run": ("TrainedRun", "open_run"),
     "api.training": ("train",),
     "experiment.session.callback": ("Callback",),
+    "env.ecology.own_rules": ("WorldRule",),
     "cli.progress": ("Display",),
     "dataset.extractor": ("Extractor",),
     "experiment.runs.search.experiment": ("Experiment",),

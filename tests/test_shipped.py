@@ -131,9 +131,9 @@ def test_every_mode(case, workers, tmp_path, monkeypatch, no_report):
         if kind != "unity" or name == "ppo_gridworld":  # only a camera can be recorded
             cli(f"enjoy@{run}", "--video", tmp_path / "play.gif")
             assert (tmp_path / "play.gif").stat().st_size
-    if algorithm not in ("TPG", "NES", "Random") and agents[0].get("share_weights", True):
+    if algorithm != "Random" and agents[0].get("share_weights", True):
         cli(f"export@{run}")
-        assert list((run / "export").glob("*.onnx"))
+        assert list((run / "export").glob("*.py" if algorithm == "TPG" else "*.onnx"))
     if kind == "gymnasium" and len(envs) == 1 and "body" not in blocks:
         assert "1 episodes" in cli(
             f"extract@{run}", "--episodes", 1, "--set", "meta.workers=1", "--out", tmp_path / "data"

@@ -6,18 +6,44 @@ import json
 import logging
 import warnings
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.agent.evolution.nes.algorithm import NES
+from slm_lab.agent.evolution.nes.tensors import ChampionNet
+from slm_lab.compute.step import Batch
 from slm_lab.rollout.policy import Policy
 from slm_lab.space.leaves import OUTLINES, SPACES, Path, choices, leaves, outlines
 from slm_lab.space.observations import MASK, Part
 from slm_lab.space.seat_ids import SEAT, bare_path
 from slm_lab.spec.errors import SpecError
+
+
+class _LearnersNet(nn.Module):
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self._learner = learner
+        self.carries = {net.carry_key: net.carry_size for net in learner.acting_carriers}
+
+    def forward(self, batch: Batch) -> Tensor:
+        batch["state"] = self._learner.reader.normalized(batch["state"])
+        return self._learner.act(batch, None)["action"]
+
+
+def has_net(policy: Policy) -> bool:
+    learner = policy.learner
+    return isinstance(learner, Learner) or (isinstance(learner, NES) and learner.Controller is NES.Controller)
+
+
+def _net_of(policy: Policy) -> ChampionNet | _LearnersNet:
+    if isinstance(learner := policy.learner, NES):
+        return ChampionNet(learner.settings, learner.champion, policy.group)
+    assert isinstance(learner, Learner)
+    return _LearnersNet(learner)
 
 
 class _Graph(nn.Module):
@@ -28,13 +54,12 @@ class _Graph(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        learner: Any = policy.learner
-        self.learner: Any = learner
+        self._net = _net_of(policy)
         self._states, self._actions = policy.group.states, policy.group.actions
         self._seat_index = policy.seat_index
         self._parts = [part for part in self._states.parts if part.path != (SEAT,)]
         self._masked = "mask" in policy.group.rows.percept
-        self._carries = {net.carry_key: net.carry_size for net in learner.acting_carriers}
+        self._carries = self._net.carries
         self._widths = [1, (self._states.frames - 1) * self._states.frame_width, *self._carries.values()]
         self._remembers = sum(self._widths) > 1
 
@@ -61,8 +86,8 @@ class _Graph(nn.Module):
             batch |= dict(zip(self._carries, carries, strict=True))
             if frames > 1:
                 features = torch.cat([torch.where(started > 0, earlier, features.repeat(1, frames - 1)), features], 1)
-        batch["state"] = self.learner.reader.normalized(features)
-        outputs = self._decode(self.learner.act(batch, None)["action"].reshape(-1, self._actions.width))
+        batch["state"] = features
+        outputs = self._decode(self._net(batch).reshape(-1, self._actions.width))
         if self._remembers:
             kept = [torch.ones_like(started), features[:, self._states.frame_width :]]
             outputs.append(torch.cat([*kept, *(batch[f"next_{key}"] for key in self._carries)], 1))

@@ -19,7 +19,7 @@ from slm_lab.rollout.scoring import Chunk, Outcome, Scorer, ScoringRules
 from slm_lab.space.aeb_space import AEBSpace
 from slm_lab.space.rows import join
 from slm_lab.space.seeds import derive_seed, stream
-from slm_lab.spec.errors import RunError
+from slm_lab.spec.errors import RunError, under
 from slm_lab.storage.state import restore
 from slm_lab.workers.executor import Executor
 from slm_lab.workers.process import WorkerLostError
@@ -82,6 +82,9 @@ class Generations(Loop):
         states = [
             evaluator.first_states(derive_seed(seed, "first", e)) for e, evaluator in enumerate(self._scorer.evaluators)
         ]
+        if self._algorithm.context.agent.init_from:
+            with under("init_from"):
+                self._algorithm.descend()
         self._algorithm.begin([state for of_env in states for state in of_env])
 
     def set_env_attr(self, e: int, name: str, encoded: str) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from slm_lab.agent.agent import Agent
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.algorithm.learner import Learner
+from slm_lab.agent.evolution.base import episode_seeds
 from slm_lab.agent.start import pick_bodies
 from slm_lab.compute.step import Batch
 from slm_lab.env.info import InfoReader
@@ -69,6 +70,10 @@ class Policy:
                 if self.learner.explore_var is not None:
                     self.learner.hyper.explore_var.fill_(self._source[0]["explore_var"])
         self._agent.rng = self._exploring = rng or stream(0)
+
+    def episode_seed(self) -> int:
+        """What an evolved policy's controller is given at the start of each greedy episode."""
+        return int(episode_seeds(stream(0), 1)[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy, self._source  # so that a worker can be sent one

@@ -33,6 +33,7 @@ _PARTS = {
     ("pettingzoo.utils.env", "AECEnv"),
     ("pettingzoo.utils.env", "ParallelEnv"),
     ("slm_lab.env.base", "Env"),
+    ("slm_lab.env.ecology.own_rules", "WorldRule"),
     ("slm_lab.agent.algorithm.base", "Algorithm"),
     ("slm_lab.agent.memory.base", "Memory"),
     ("slm_lab.agent.net.base", "Net"),

@@ -74,10 +74,13 @@ EXPORTS = {
 
 @pytest.mark.parametrize("case", EXPORTS)
 def test_exported_and_live_actions_agree(case, tmp_path):
+    policy = saved(EXPORTS[case], tmp_path)
+    assert_onnx_agrees(to_onnx(policy), policy)
+
+
+def assert_onnx_agrees(model, policy):
     import onnxruntime
 
-    policy = saved(EXPORTS[case], tmp_path)
-    model = to_onnx(policy)
     assert b"slm_lab/" not in model
     graph = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     inputs = {given.name: given for given in graph.get_inputs()}

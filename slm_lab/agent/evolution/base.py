@@ -27,6 +27,10 @@ FITNESS: dict[str, Callable[..., Any]] = {
 }
 
 
+def episode_seeds(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.integers(2**31, size=count)
+
+
 class EvolutionSettings(AlgorithmSettings):
     episodes: Annotated[Count, Field(le=10_000)] = 1
     """Episodes that score an individual in each environment. All of a generation get the same seeds."""
@@ -92,9 +96,13 @@ class Evolution(Algorithm):
 
     @classmethod
     def check_settings(cls, agent: AgentBlocks) -> None:
-        if agent.init_from and not agent.frozen:
-            problem = "a run keeps only its champion as a policy, and a population cannot start from that"
+        if agent.init_from and not agent.frozen and cls.descend is Evolution.descend:
+            problem = f"{cls.__name__} has no descend method, so its population cannot start from a champion"
             raise SpecError(f'{problem}. Add "frozen": true to play it, or resume that run.', "init_from")
+
+    def descend(self) -> None:
+        """Before `begin`: make the first generation from `champion`, which another run has evolved."""
+        raise NotImplementedError
 
     def begin(self, states: Sequence[np.ndarray]) -> None:
         """Before the first generation: be shown the state after a reset, for each of `context.groups`."""
@@ -136,7 +144,7 @@ class Evolution(Algorithm):
     def space_act(self, state_a: DataSpace, action_a: DataSpace, rng: np.random.Generator, greedy: bool) -> None:
         for group in state_a.groups:
             if group.active:
-                self._controller(group).play(group, lambda _, rows: rng.integers(2**31, size=len(rows)))
+                self._controller(group).play(group, lambda _, rows: episode_seeds(rng, len(rows)))
 
     def weights(self) -> Columns:
         return self.champion

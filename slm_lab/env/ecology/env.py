@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from slm_lab.env.base import Purpose, Resumption
 from slm_lab.env.ecology import pictures
+from slm_lab.env.ecology.founders import read_founders
 from slm_lab.env.ecology.records import Records
 from slm_lab.env.ecology.rules import ACTIONS
 from slm_lab.env.ecology.settings import EcologySettings
@@ -21,7 +22,7 @@ from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import Columns, Rows
 from slm_lab.space.seating import Seating
 from slm_lab.space.volume import DataSpace
-from slm_lab.spec.errors import SpecError
+from slm_lab.spec.errors import SpecError, under
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,9 @@ class EcologyEnv(Habitat):
         return not len(self.world.living)
 
     def space_reset(self, seed: int) -> DataSpace:
-        self._begin(seed)
+        with under("founders"):
+            founders = read_founders(self.settings.founders, self.settings) if self.settings.founders else None
+        self._begin(seed, founders)
         self._records.note_step(self.world)
         return self.step_e.state
 
@@ -113,8 +116,8 @@ class EcologyEnv(Habitat):
         self._publish()
         return Resumption(True)
 
-    def _begin(self, seed: int) -> None:
-        self.world = World(self.settings, seed, self.settings.block)
+    def _begin(self, seed: int, founders: np.ndarray | None = None) -> None:
+        self.world = World(self.settings, seed, self.settings.block, founders)
         self._records = Records(self.world, self.settings.trace)
         self.tables = self._records.columns
         self._publish()

@@ -8,6 +8,7 @@ import numpy as np
 from slm_lab.env.ecology.rules import ACTIONS
 from slm_lab.env.ecology.world import NEVER, World
 from slm_lab.space.rows import Columns, join
+from slm_lab.spec.errors import RunError
 
 _EATS = np.array(["eat" in name for name in ACTIONS])
 _MATES = np.array(["mate" in name for name in ACTIONS])
@@ -42,7 +43,12 @@ class Records:
             )
 
     def note_census(self, world: World, loss: np.ndarray) -> None:
-        self._waiting["population"].append({name: np.array([value]) for name, value in census(world, loss).items()})
+        row = census(world, loss)
+        if odd := sorted(row.keys() ^ set(self.columns["population"])):
+            raise RunError(
+                f"a rule gives the figure {odd[0]} only at times. Give it always, as NaN where it is unknown."
+            )
+        self._waiting["population"].append({name: np.array([value]) for name, value in row.items()})
 
     def note_survivors(self, world: World) -> None:
         self._waiting["lives"].append(_lives(world, world.living))
@@ -62,7 +68,7 @@ def census(world: World, loss: np.ndarray) -> dict[str, Any]:
     quantiles = np.quantile(scores if len(scores) else [np.nan], list(_QUANTILES.values()))
     averaged = {name: living[name] for name in ("generation", "age", "health")} | _preferences(rewards)
     averaged |= {f"reward_{name}": column for name, column in zip(ACTIONS, rewards.T, strict=True)}
-    return {
+    row = {
         "frame": world.frame,
         "population": len(living),
         "food": np.count_nonzero(world.food),
@@ -76,6 +82,7 @@ def census(world: World, loss: np.ndarray) -> dict[str, Any]:
         "food_regen_prob": world.growth,
         **{name: column.mean() if len(column) else np.nan for name, column in averaged.items()},
     }
+    return row | world.own_rules.figures(world, taken=row)
 
 
 def _preferences(rewards: np.ndarray) -> Columns:

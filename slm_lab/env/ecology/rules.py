@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from slm_lab.spec.errors import SpecError
-from slm_lab.spec.settings import Count, Fraction, NonNegative, Positive, Real, Settings, Whole
+from slm_lab.spec.settings import Count, Fraction, NamedCall, NonNegative, Positive, Real, Settings, Whole
 
 MOVES = ("stay", "left", "right", "up", "down")
 ACTIONS = tuple(f"{move}{eat}{mate}" for move in MOVES for eat in ("_eat", "") for mate in ("_mate", ""))
@@ -68,6 +68,8 @@ class Rules(Settings):
     """The deviation of what a mutation adds."""
     inherit: bool = True
     """With false, children get random genomes, as founders do. That is the control for selection."""
+    rules: list[NamedCall] = []
+    """Rules of your own, each a subclass of `slm_lab.WorldRule` as `module:Class`, or an object with arguments too."""
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

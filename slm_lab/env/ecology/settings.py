@@ -27,6 +27,8 @@ class EcologySettings(Rules, EnvSettings):
     """A label for plots and messages."""
     census_frequency: Count = 100
     """Frames between rows of `population.csv`. The first frame and the last have one too."""
+    founders: str | None = None
+    """A run or its `genomes.csv`, whose last genomes the founders get."""
     trace: bool = False
     """Write `trace.csv`, with a row for each creature on each step."""
 

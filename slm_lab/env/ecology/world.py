@@ -7,6 +7,7 @@ import numpy as np
 
 from slm_lab.env.ecology import genetics, kernels
 from slm_lab.env.ecology.kernels import CREATURE, EMPTY, HEAVEN
+from slm_lab.env.ecology.own_rules import OwnRules
 from slm_lab.env.ecology.rules import ACTIONS, CREATURES, FOOD, LAYERS, Rules
 
 NEVER = -1  # in place of a founder's parents, and of a frame that has not come
@@ -23,8 +24,11 @@ class World:
     the dead stay until the next step.
     """
 
-    def __init__(self, rules: Rules, seed: int | np.random.Generator | None, block: int = 64) -> None:
+    def __init__(
+        self, rules: Rules, seed: int | np.random.Generator | None, block: int = 64, founders: np.ndarray | None = None
+    ) -> None:
         self.rules, self.rng, self.block = rules, np.random.default_rng(seed), block
+        self.own_rules = OwnRules(rules.rules)
         self.frame = self.lives = 0  # steps so far, and ids given out
         self.growth = rules.initial_food_regen_prob  # the chance that a bare cell grows food
         self.lifetime = math.nan  # a moving average of the age at death
@@ -38,7 +42,7 @@ class World:
         self._cooldown = 2**63 - 1 if rules.mating_cooldown_len is None else rules.mating_cooldown_len
 
         self.place(FOOD, *self._scatter(math.floor(round(rules.initial_food_density * rules.cells, 9))))
-        genomes = genetics.random_genomes(rules, rules.num_agents, self.rng)
+        genomes = genetics.random_genomes(rules, rules.num_agents, self.rng) if founders is None else founders
         self.born = self._add(*self._scatter(rules.num_agents), genomes, health=1.0)
         self._look(self.living)
 
@@ -52,6 +56,8 @@ class World:
         acting, scoring = self.living, self.scoring
         self.frame += 1
         self.creatures["action"][acting] = actions[acting]
+        for rule in self.own_rules.each:
+            rule.before_step(self)
         self.move()
         health = self.eat()
         self.mate()
@@ -60,6 +66,8 @@ class World:
         if scoring:
             assert log_policy is not None
             self.score(acting, health, log_policy[acting])
+        for rule in self.own_rules.each:
+            rule.before_ageing(self)
         self.age()
 
     def move(self) -> None:
@@ -82,6 +90,8 @@ class World:
                 "generation": np.maximum(first["generation"], second["generation"]) + 1,
             }
             self.born = self._add(x, y, genomes, initiator=first["life"], partner=second["life"], **heritage)
+            for rule in self.own_rules.each:
+                rule.on_birth(self, self.born, births[:, :2])
 
     def plant(self) -> None:
         rules = self.rules
@@ -162,10 +172,11 @@ class World:
         creatures = {name: self.creatures[name] for name in CREATURE.names or ()}
         arrays = {name: getattr(self, name) for name in ("occupant", "food", "genomes", "windows", "living")}
         numbers = {name: np.array(getattr(self, name)) for name in _NUMBERS}  # JSON has no NaN
-        return {"rng": self.rng, "creatures": creatures, "arrays": arrays, "numbers": numbers}
+        return {"rng": self.rng, "creatures": creatures, "arrays": arrays, "numbers": numbers, "rules": self.own_rules}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.rng.bit_generator.state = state["rng"]
+        self.own_rules.set_state(state.get("rules", []))  # format 1 had none
         vars(self).update({name: np.array(array) for name, array in state["arrays"].items()})
         vars(self).update({name: array.item() for name, array in state["numbers"].items()})
         self.creatures, self.born, self.died = np.zeros(len(self.genomes), CREATURE), _NOBODY, _NOBODY

@@ -134,7 +134,7 @@ def _decoded(pngs: bytes, channels: int, mapping: Sequence[int]) -> np.ndarray:
     `mapping` gives the image's channel for each of theirs, or -1 for padding. Those that share one are averaged.
     """
     files = pngs.split(_PNG_END)[:-1]
-    pixels = np.dstack([Image.open(io.BytesIO(file + _PNG_END)) for file in files])
+    pixels = np.dstack([np.asarray(Image.open(io.BytesIO(file + _PNG_END))) for file in files])
     if not mapping and channels > 1:
         return pixels[..., :channels]
     targets = np.array(mapping or [0] * pixels.shape[2])

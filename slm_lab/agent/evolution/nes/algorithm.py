@@ -47,8 +47,15 @@ class NES(Evolution):
         self.latest: dict[str, float] = {}  # the columns of the generation that was last told
         self._crown(self.search.mean)
 
+    def descend(self) -> None:
+        """The champion is the first mean, and its dictionary goes on growing."""
+        self.coding = {name: self.champion[name].copy() for name in self.coding}
+        inputs = len(self.coding["dictionary"]) if self._compressor else self.context.states.width
+        layers = layer_sizes(self.settings, inputs, self.context.actions)
+        self.search = Search(self.settings, layers, self.context.rng("search"), self.champion["weights"][0])
+
     def begin(self, states: Sequence[np.ndarray]) -> None:
-        if compressor := self._compressor:
+        if (compressor := self._compressor) and not self.context.agent.init_from:
             screens, tasks, none = np.stack(states), np.arange(len(states)), self.coding["backgrounds"][:0]
             plain = compressor.images(screens, tasks, none).reshape(-1, *compressor.shape)
             backgrounds = plain if compressor.settings.subtract_background else none

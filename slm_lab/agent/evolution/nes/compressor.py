@@ -28,18 +28,21 @@ class Compressor:
         if self.size > _MOST_PIXELS:
             raise SpecError(f"it leaves {self.size:,} pixels, and the most is {_MOST_PIXELS:,}", "downsample")
         self._white = states.parts[0].highest
-        self._sources = np.ascontiguousarray(sources.reshape(self.size, -1), np.uint32)
+        self.sources = np.ascontiguousarray(sources.reshape(self.size, -1), np.uint32)
 
     def images(self, states: np.ndarray, rows: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
         """Of some rows of states, each less the nearest of the backgrounds, if there are any."""
         flat = np.ascontiguousarray(states).reshape(len(states), -1)
-        return _images(flat, rows, self._sources, backgrounds.reshape(-1, self.size))
+        return _images(flat, rows, self.sources, backgrounds.reshape(-1, self.size))
 
     def encode(self, images: np.ndarray, dictionary: np.ndarray) -> np.ndarray:
         """A code of 0s and 1s for each image. The images are left holding what their codes do not account for."""
-        most = min(self.settings.max_active or max(2, len(dictionary) // 3), len(dictionary))
-        tolerance = self.settings.tolerance * self._white * self.size
-        return _encode(images, dictionary.reshape(-1, self.size), most, tolerance)
+        return _encode(images, dictionary.reshape(-1, self.size), *self.limits(len(dictionary)))
+
+    def limits(self, centroids: int) -> tuple[int, float]:
+        """The most bits that a code sets, and the sum of a residual at which coding stops."""
+        most = min(self.settings.max_active or max(2, centroids // 3), centroids)
+        return most, self.settings.tolerance * self._white * self.size
 
     def first_dictionary(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         share = self.settings.seed_proportion

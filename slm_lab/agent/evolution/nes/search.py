@@ -44,14 +44,15 @@ class Search:
 
     saved = ("blocks", "rng", "noise", "steps")
 
-    def __init__(self, settings: NESSettings, layers: Sequence[int], rng: np.random.Generator) -> None:
+    def __init__(
+        self, settings: NESSettings, layers: Sequence[int], rng: np.random.Generator, mean: np.ndarray | None = None
+    ) -> None:
         self.settings, self.rng = settings, rng
         full = Additive if settings.variant == "paper" else Multiplicative
         kind = Separable if settings.strategy == "snes" else full
-        self.blocks: list[Gaussian] = [
-            kind(rng.uniform(-settings.mu_init, settings.mu_init, size), settings.sigma_init)
-            for size in block_sizes(settings, layers)
-        ]
+        mean = rng.uniform(-settings.mu_init, settings.mu_init, sum(layers)) if mean is None else mean
+        means = np.split(mean, np.cumsum(block_sizes(settings, layers))[:-1])
+        self.blocks: list[Gaussian] = [kind(own.copy(), settings.sigma_init) for own in means]
         if settings.variant == "paper" and self.population < 5:
             key = "population" if settings.population else "rescale_popsize"
             raise SpecError(f"the paper's utilities need 5 candidates or more, not {self.population}. Raise it.", key)

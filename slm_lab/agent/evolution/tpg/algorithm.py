@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,12 +41,8 @@ class TPG(Evolution):
         super().__init__(settings, context)
         self.machine, self.rng = Machine(settings, [group.actions for group in context.groups]), context.rng("breeding")
         self._require_room()
-        self.graph = Breeder(settings, self.machine, Graph.empty(), self.rng).found()
-        teams, tasks = self.graph.teams, len(context.envs)
-        self.scores, self.spread = np.zeros((2, teams, tasks))  # each team's mean, and its squared deviations from it
-        self.scorings = np.zeros(teams, np.int64)
-        self.rivals = np.arange(teams)  # the roots and the elites
-        self.candidates = np.arange(teams)  # those of them that are not skipped
+        self._found(Graph.empty())
+        tasks = len(context.envs)
         self.fitness = np.zeros((0, tasks))  # the scores of the latest generation's rivals
         self.measures: dict[str, float] = {}
         self._crown(0)
@@ -53,6 +50,20 @@ class TPG(Evolution):
         idle += settings.changed("initial_action_program_size", "p_action_program") * (not self.machine.outputs)
         if idle:
             log.warning("These keys of TPG have no effect in these environments: %s.", ", ".join(idle))
+
+    def descend(self) -> None:
+        """The champion's graph joins the random teams of the first generation."""
+        if tuple(self.champion["registers"]) != self.machine.registers:
+            raise SpecError("the saved champion evolved for actions of other sizes too. Use that run's environments.")
+        self._found(self.machine.unpack(self.champion), self.champion["roots"].tolist())
+
+    def _found(self, inherited: Graph, roots: Sequence[int] = ()) -> None:
+        self.graph = Breeder(self.settings, self.machine, inherited, self.rng).found()
+        teams, tasks = self.graph.teams, len(self.context.envs)
+        self.scores, self.spread = np.zeros((2, teams, tasks))  # each team's mean, and its squared deviations from it
+        self.scorings = np.zeros(teams, np.int64)
+        self.rivals = np.array([*roots, *range(inherited.teams, teams)])  # the roots and the elites
+        self.candidates = self.rivals.copy()  # those of them that are not skipped
 
     def count_candidates(self) -> int:
         return len(self.candidates)

@@ -22,6 +22,12 @@ def write_chances(distribution: str | None, rows: int) -> np.ndarray:
     return scale / (np.pi * (distance**2 + scale**2))
 
 
+def numbered_choices(numbers: np.ndarray, branches: np.ndarray) -> np.ndarray:
+    """The choice that each number stands for in each branch, as [number, branch]."""
+    place_values = np.cumprod(branches) // branches
+    return numbers[:, None] // place_values % branches
+
+
 class GraphController(Controller):
     """Each row has its own memory, and its own registers for every learner that its individual can reach."""
 
@@ -40,8 +46,7 @@ class GraphController(Controller):
         self._outputs = actions.width if settings.real_actions else actions.continuous
         self._limits = np.where(actions.bounded, 1, np.finfo(np.float32).max)
         if not settings.real_actions:
-            place_values = np.cumprod(self._branches) // self._branches
-            self._choices = graph.actions[:, None] // place_values % self._branches  # [learner, branch]
+            self._choices = numbered_choices(graph.actions, self._branches)
 
         reached = graph.reach(genomes["roots"])[1]
         self._slots = np.cumsum(reached, axis=1, dtype=np.int32) - 1

@@ -4,9 +4,13 @@ import math
 
 import numpy as np
 
-from slm_lab.space.observations import StateCodec
+from slm_lab.space.observations import Part, StateCodec
 
 FLOAT, BYTE, RGB = range(1, 4)  # what becomes of the mode INPUT
+
+
+def is_rgb(part: Part) -> bool:
+    return bool(part.highest) and len(part.shape) == 3 and part.shape[-1] == 3
 
 
 class Inputs:
@@ -18,7 +22,7 @@ class Inputs:
             size, offset = part.stop - part.start, 3 * states.floats + part.start
             if not part.highest:
                 parts.append((FLOAT, size, 4 * part.start, 4))
-            elif pack_rgb and len(part.shape) == 3 and part.shape[-1] == 3:
+            elif pack_rgb and is_rgb(part):
                 parts.append((RGB, size // 3, offset, 3))
             else:
                 parts.append((BYTE, size, offset, 1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from slm_lab.agent.evolution.base import Genomes
 from slm_lab.agent.evolution.tpg.graph import Graph
-from slm_lab.agent.evolution.tpg.instructions import find_live, operation_set
+from slm_lab.agent.evolution.tpg.instructions import HALVE, REGISTER, find_live, operation_set
 from slm_lab.agent.evolution.tpg.settings import TPGSettings
 from slm_lab.space.actions import ActionCodec
 from slm_lab.spec.errors import SpecError
@@ -40,3 +40,13 @@ class Machine:
         graph, roots = graph.below(roots)
         sizes = {"registers": np.array(self.registers), "choices": np.array([self.choices])}
         return graph.with_code(self.live(graph)).arrays() | sizes | {"roots": roots}
+
+    def unpack(self, genomes: Genomes) -> Graph:
+        """A graph to breed from. A program that was all dead gets one instruction, which halves a 0."""
+        graph, idle = Graph.of(genomes), np.array([[REGISTER, HALVE, 0, 0]], np.int32)
+        learners = [graph.learner(index) for index in range(graph.learners)]
+        for index, learner in enumerate(learners):
+            acting = learner.action_program if len(learner.action_program) or not self.outputs else idle
+            bidding = learner.program if len(learner.program) else idle
+            learners[index] = learner._replace(program=bidding, action_program=acting)
+        return Graph.empty().extended([graph.team(team) for team in range(graph.teams)], learners)
