@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
-from slm_lab.agent.blocks import LeagueSettings
+from slm_lab.agent.blocks import BonusSettings, LeagueSettings
 from slm_lab.agent.evolution.nes.settings import CompressorSettings
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, LayerSettings
@@ -80,6 +80,7 @@ def render() -> str:
         table("## extract", ExtractSettings),
         table("## agent", AgentSettings),
         table("### agent.league", LeagueSettings),
+        table("### agent.bonus", BonusSettings, note=str(BonusSettings.__doc__)),
         table("### agent.init_from", StartSettings, note=str(StartSettings.__doc__)),
         "## agent.algorithm\n\n`name` is one of these, or `module:Class`.",
         *components(ALGORITHMS, ["name"]),

@@ -39,6 +39,9 @@ LEARNERS = [name for name in QUICK if name != "Random"]
 # The first two need a dataset. The others are learners from above, on another net or with another critic.
 OFFLINE = {"BehaviorCloning": _OFF_POLICY, "IQL": with_defaults(_OFF_POLICY, {"net": {"polyak_coef": 0.05}})}
 QUICK |= OFFLINE | {"HydraDQN": _Q, "MultitaskDQN": _Q, "MAPPO": QUICK["PPO"]}
+# These are tested in tests/agent/test_methods.py.
+QUICK |= {"Rainbow": _Q, "PQN": _ADAM | {"algorithm": {"time_horizon": 8, "minibatch_size": 16}}}
+QUICK |= {"TQC": QUICK["SoftActorCritic"], "SIL": QUICK["ActorCritic"], "PPOSIL": QUICK["PPO"]}
 
 
 def blocks(algorithm="Random", env="Counter", frames=2000, *, agent=None, meta=None, body=None, **env_keys):

@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from slm_lab.agent.net.base import NETS, NetSettings
-from slm_lab.agent.schedules import ScheduledSettings
+from slm_lab.agent.net.base import NETS, NetSettings, Widths
+from slm_lab.agent.schedules import Schedule, ScheduledSettings
 from slm_lab.agent.start import StartSettings
 from slm_lab.spec.errors import under
-from slm_lab.spec.settings import AS_LIST, Count, Fraction, NonNegative, Real, Settings, either
+from slm_lab.spec.settings import AS_LIST, Count, Fraction, NonNegative, Positive, Real, Settings, either
 
 # Multiplications in one pass through a net, for a whole batch, from which bfloat16 and a second thread pay.
 _HEAVY = 2**23
@@ -71,6 +71,25 @@ class LeagueSettings(Settings):
         return {} if value is True else value
 
 
+class BonusSettings(ScheduledSettings):
+    """The name alone, or an object. The bonus is added to rewards as they are learned from, and never to a score."""
+
+    name: Literal["RND"] = "RND"
+    """Random network distillation."""
+    coef_spec: Schedule = Schedule(start_val=0.05, end_val=0.0, end_fraction=0.6)
+    """The bonus's deviation, in the units of the rewards that are learned from."""
+    hid_layers: Widths = [64]
+    """The hidden layers of the random net. The predictor has one more."""
+    features: Annotated[Count, Field(le=32_768)] = 64
+    """The outputs of both nets."""
+    lr: Positive = 1e-3
+    """The predictor's learning rate, with Adam."""
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
 class AgentBlocks(Settings):
     name: str | None = None
     """A label for plots and messages. By default, the algorithm's name."""
@@ -81,6 +100,8 @@ class AgentBlocks(Settings):
     """Its nets and their optimiser. The algorithm has a default."""
     critic_net: SerializeAsAny[NetSettings] | None = None
     """The keys in which a critic differs from `net`."""
+    bonus: BonusSettings | None = None
+    """An exploration bonus for states that are new: `"RND"`, or a block."""
     seats: Annotated[list[str], Field(min_length=1), AS_LIST] | None = None
     """Glob patterns over the names of a PettingZoo environment's agents, or of Unity's behaviours."""
     share_weights: bool = True

@@ -14,6 +14,7 @@ from slm_lab.storage.state import restore
 
 CLIP = 10.0
 EPSILON_OF_FORMAT_1 = 1e-8
+_STATE_COLUMNS = ("state", "next_state", "history", "next_history")
 _RESOLUTION, _TINY = 1e-6, 1e-60
 
 
@@ -116,7 +117,7 @@ class StateReader(nn.Module):
 
     def read(self, batch: Batch) -> Batch:
         """The batch, with its states and next states as nets take them."""
-        batch = batch | {name: self.forward(batch[name]) for name in ("state", "next_state") if name in batch}
+        batch = batch | {name: self.forward(batch[name]) for name in _STATE_COLUMNS if name in batch}
         if self.of_global and "global_state" in batch:
             batch["global_state"] = self.of_global(batch["global_state"])
         return batch
@@ -141,6 +142,11 @@ class StateReader(nn.Module):
 
     def _decode_array(self, states: np.ndarray) -> np.ndarray:
         return self._decode(torch.from_numpy(states)).numpy()[:, self._scaled]
+
+
+def scaled_reward(reward: np.ndarray, scale: float | str | None) -> np.ndarray:
+    """As an environment's `reward_scale` asks."""
+    return np.sign(reward) if isinstance(scale, str) else reward * (scale or 1)
 
 
 class RewardScaler:
@@ -172,7 +178,7 @@ class RewardScaler:
     def on_arrival(self, e: int, transitions: Columns) -> Columns:
         scale, moments, reward = self._scales[e], self.moments.get(str(e)), transitions["reward"]
         if scale is not None:
-            reward = np.sign(reward) if isinstance(scale, str) else reward * scale
+            reward = scaled_reward(reward, scale)
             transitions = transitions | {"reward": reward}
         if moments:
             row = transitions["row"]

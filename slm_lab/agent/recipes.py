@@ -20,6 +20,10 @@ class Task:
     has_scaled_rewards: bool
     step_limit: int | None  # of an episode, where that is known
     width: int | None  # of the widest hidden layer, if the spec sets the layers
+    sees_grid: bool = False  # a board with channels, too small to count as an image, and the spec leaves the net open
+    relabels_goals: bool = False  # whether its memory does
+    keeps_sequences: bool = False
+    replays_with_bonus: bool = False  # whether it is off-policy, and has an exploration bonus
 
 
 class Choice(NamedTuple):
@@ -33,8 +37,14 @@ Choices = dict[str, Choice]  # by `block.key`
 class Recipe(NamedTuple):
     rows: int  # that it would like to act for
     choose: Callable[[Task], Choices]
+    convolves_grids: bool = False  # whether it gives a grid `GRID_NET`, before all else is chosen
 
 
+GRID_NET = {
+    "net.type": Choice("ConvNet", "the observation is a grid"),
+    "net.conv_hid_layers": Choice([[16, 3, 1, 0, 1]], "the grid is small"),
+    "net.fc_hid_layers": Choice([128], "the grid is small"),
+}
 _SHORT_RUN = 100_000  # transitions
 _ANNEALED = {"net.lr_scheduler_spec": Choice({"name": "LinearToZero"}, "the last weights settle as the rate falls")}
 _LAYER_NORM = {"net.layer_norm": Choice(True, "it keeps values from running away")}
@@ -151,6 +161,26 @@ def _sarsa(task: Task) -> Choices:
     }
 
 
+def _pqn(task: Task) -> Choices:
+    if task.sees_images or task.sees_grid:
+        return {
+            "algorithm.time_horizon": _steps_for(1024, task, least=16),
+            "net.optim_spec": Choice({"name": "Adam", "lr": 1e-3 if task.sees_grid else 2.5e-4}, "usual for such nets"),
+            **_epsilon(0.1, 0.01),
+            **_ANNEALED,
+        }
+    rollout = _power_of_two(task.transitions / 400, 128, 1024)
+    return {
+        "algorithm.time_horizon": _steps_for(rollout, task, least=8),
+        "algorithm.minibatch_size": Choice(max(rollout // 4, 2 * task.rows), "several to a rollout"),
+        "algorithm.training_epoch": Choice(4, "a small net learns more from several passes"),
+        "algorithm.lam": Choice(0.8, "rewards reach back over several steps"),
+        **_epsilon(0.3, 0.02),
+        **_noise(1.0),
+        **_adam(task, 2e-3),
+    }
+
+
 def _replay(task: Task, steps: int, start: int) -> Choices:
     return {
         "algorithm.num_step_returns": Choice(steps, "rewards reach back over several steps"),
@@ -176,6 +206,21 @@ def _dqn(task: Task) -> Choices:
         **_noise(1.0),
         **_LAYER_NORM,
         **_adam(task, 2e-3),
+    }
+
+
+def _rainbow(task: Task) -> Choices:
+    if not task.sees_grid:
+        return _dqn(task)
+    return {
+        **_replay(task, steps=3, start=5000),
+        "algorithm.training_frequency": Choice(32, "each transition is drawn four times"),
+        "memory.max_size": Choice(200_000, "recent play matters most, and grids take room"),
+        "net.optim_spec": Choice({"name": "Adam", "lr": 1e-3}, "a small net takes large steps"),
+        **_following_target(0.0005),
+        **_epsilon(0.05, 0.01),
+        **_LAYER_NORM,
+        **_ANNEALED,
     }
 
 
@@ -205,6 +250,12 @@ def _sac(task: Task) -> Choices:
     return {} if task.sees_images else _crossq(task) | _LAYER_NORM | _following_target(0.005)
 
 
+def _tqc(task: Task) -> Choices:
+    if task.sees_images or not _has_many_entries(task):
+        return _sac(task)
+    return _sac(task) | {"critic_net.hid_layers": Choice([256, 256], "a critic of many quantiles has more to learn")}
+
+
 def _td3(task: Task) -> Choices:
     return {} if task.sees_images else _off_policy_actor(task) | _LAYER_NORM | _following_target(0.005)
 
@@ -213,14 +264,58 @@ def _offline(task: Task) -> Choices:
     return _ANNEALED
 
 
+def for_memory(task: Task) -> Choices:
+    """What a replay of goals, of sequences or with a bonus changes in any off-policy recipe."""
+    if task.relabels_goals:
+        reach = Choice(0.95, "a goal is seldom more than some tens of steps away")
+        one_step = Choice(1, "the steps that followed were taken for another goal")
+        choices = {"algorithm.gamma": reach, "algorithm.num_step_returns": one_step}
+        return choices | ({} if task.sees_images else _for_goals(task))
+    return (_for_sequences(task) if task.keeps_sequences else {}) | (
+        _for_bonus(task) if task.replays_with_bonus else {}
+    )
+
+
+def _for_bonus(task: Task) -> Choices:
+    choices = {"algorithm.num_step_returns": Choice(1, "a bonus must reach the very action that earned it")}
+    if task.continuous:
+        return choices
+    return choices | {"algorithm.noise_color": Choice(0.0, "the bonus leads far, and noise need only try each action")}
+
+
+def _for_sequences(task: Task) -> Choices:
+    choices = {
+        "net.seq_len": Choice(32, "a gradient reaches this far back"),
+        "memory.batch_size": Choice(512, "it holds several sequences"),
+        "algorithm.training_frequency": Choice(16 if task.continuous else 32, "a batch of sequences is large"),
+    }
+    if task.continuous:
+        return choices
+    return choices | {
+        "algorithm.num_step_returns": Choice(5, "with few updates, rewards must reach back further in each"),
+        "algorithm.gamma": Choice(0.995, "what is remembered may matter much later"),
+    }
+
+
+def _for_goals(task: Task) -> Choices:
+    return {
+        "net.hid_layers": Choice([128, 128], "a net learns the way to every goal"),
+        "algorithm.training_start_step": Choice(min(task.transitions // 10, 1000), "every episode teaches something"),
+        "algorithm.noise_color": Choice(0.0, "hindsight learns from short, varied moves"),
+    }
+
+
 RECIPES = {
     "PPO": Recipe(16, _ppo),
     "ActorCritic": Recipe(8, _actor_critic),
     "ACKTR": Recipe(8, _acktr),
     "Reinforce": Recipe(1, _reinforce),
     "SARSA": Recipe(8, _sarsa),
+    "PQN": Recipe(32, _pqn, convolves_grids=True),
     "DQN": Recipe(4, _dqn),
+    "Rainbow": Recipe(16, _rainbow, convolves_grids=True),
     "SoftActorCritic": Recipe(4, _sac),
+    "TQC": Recipe(4, _tqc),
     "CrossQ": Recipe(4, _crossq),
     "TD3": Recipe(4, _td3),
     "BehaviorCloning": Recipe(1, _offline),

@@ -1,13 +1,13 @@
 """The spec's `agent` block."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 import pydash
 from pydantic import BeforeValidator, PrivateAttr, SerializeAsAny, model_validator
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
-from slm_lab.agent.blocks import AgentBlocks, AlgorithmSettings
+from slm_lab.agent.blocks import AgentBlocks, AlgorithmSettings, MemorySettings
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS, NetSettings
 from slm_lab.agent.net.conv import NATURE_LAYERS, ConvNet, output_size
@@ -40,9 +40,19 @@ class AgentSettings(AgentBlocks):
         for key in has:
             if block.get(key) and not has[key]:
                 raise SpecError(f"{settings.name} has no {key}. Remove this block.", key)
+        if block.get("bonus") and (algorithm.offline or not has["memory"]):
+            raise SpecError(f"{settings.name} does not explore by its rewards. Remove this key.", "bonus")
         if has["memory"]:
             with under("memory"):
                 parsed["memory"] = MEMORIES.parse(_over(defaults["memory"], block.get("memory") or {}, MEMORIES))
+            memory = MEMORIES.find(cast(MemorySettings, parsed["memory"]).name)
+            if (
+                memory.relabels_goals
+                and "num_step_returns" in type(settings).model_fields.keys() - settings.model_fields_set
+            ):
+                parsed["algorithm"] = settings.replace(num_step_returns=1)
+            if memory.keeps_sequences and has["net"]:
+                defaults = defaults | {"net": defaults["net"] | {"type": "RecurrentNet"}}
         if has["net"]:
             parsed |= _parse_nets(defaults, block.get("net") or {}, block.get("critic_net") or {})
         return block | dict.fromkeys(has) | parsed | {"name": block.get("name") or settings.name}

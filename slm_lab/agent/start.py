@@ -9,6 +9,9 @@ from slm_lab.spec.errors import SpecError, show
 from slm_lab.spec.settings import Settings, Whole, either, with_defaults
 from slm_lab.storage.saved_run import SavedRun
 
+_NET_KEYS_OF_FORMAT_1 = {"channel_norm": False}  # what its nets did, before there were these keys
+_SEQUENCES = "SequenceReplay"  # with any other replay, a recurrent net reads stacked frames
+
 
 class StartSettings(Settings):
     """A run's folder alone, or an object that also picks within the run."""
@@ -51,6 +54,8 @@ class StartSettings(Settings):
         if not isinstance(algorithm, Mapping):
             return block
         if algorithm.get("name", saved["algorithm"]["name"]) == saved["algorithm"]["name"]:
+            if (saved["memory"] or {}).get("name") == _SEQUENCES and "name" in algorithm:
+                block = with_defaults({"memory": {"name": _SEQUENCES}}, block)
             keys = ("net", "critic_net", "share_weights", *(() if "name" in algorithm else ("algorithm", "memory")))
             return with_defaults({key: saved[key] for key in keys if saved[key] is not None}, block)
         return with_defaults({"net": _architecture(saved["net"])} if saved["net"] else {}, block)
@@ -62,10 +67,13 @@ class StartSettings(Settings):
             net = getattr(agent, role) or agent.net
             theirs = _architecture(saved["settings"][role] or saved["settings"]["net"] or {})
             for key, value in _architecture(net.model_dump(mode="json") if net else {}).items():
-                if theirs.get(key) != value:
+                if theirs.get(key, _NET_KEYS_OF_FORMAT_1.get(key)) != value:
                     raise SpecError(
                         f"{self.run} has {role}.{key} {show(theirs.get(key))}, but this agent {show(value)}"
                     )
+        memories = [(saved["settings"]["memory"] or {}).get("name"), agent.memory and agent.memory.name]
+        if _SEQUENCES in memories and {"Replay", "PrioritizedReplay"} & {*memories}:
+            raise SpecError(f"{self.run} has memory.name {show(memories[0])}, and its net needs the same here")
         groups = [
             packed | {key: packed[key][index : index + 1] for key in ("slots", "seats", "labels")}
             for packed, index in pick_bodies(saved, self.env, self.body)

@@ -57,6 +57,9 @@ class ClusterPool(Pool):
         self._mirrored = _Mirrored(memory)
         self._executor: Executor | None = None
 
+    def first_env(self) -> None:
+        return None
+
     def close(self) -> None:
         if self._executor:
             self._executor.close()

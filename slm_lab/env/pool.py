@@ -164,6 +164,10 @@ class Pool:
     def set_attr(self, name: str, encoded: str) -> None:
         self._call("set_attr", name, encoded)
 
+    def first_env(self) -> Any:
+        """None if it is in another process."""
+        return self._local[0].first_env() if self._local else None
+
     def render(self) -> Any:
         """The first copy draws in its worker."""
         self._start_workers()

@@ -1,7 +1,7 @@
 """A group: the bodies of one agent in one environment that share spaces."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -10,6 +10,7 @@ import numpy as np
 from slm_lab.space.actions import ActionCodec, draw_into
 from slm_lab.space.assembly import Assembler
 from slm_lab.space.clock import Clock
+from slm_lab.space.goals import GoalRules
 from slm_lab.space.observations import StateCodec
 from slm_lab.space.rows import Columns, Rows
 from slm_lab.space.stacking import FrameStack
@@ -24,6 +25,7 @@ class Group:
     agent: Any = None  # once it has been seated
     env: Any = None
     is_alone = False  # whether its one body is the only one in its space, and so needs no coordinates
+    find_goal_rules: Callable[[], GoalRules | None] | None = None  # where its kind of environment may have goals
     actor: Any = None  # what its agent acts with, kept here so that it goes when the group does
     samples = False  # whether an agent that does not explore here still draws its actions from its policy
     has_lives = False  # whether `rows.life` tells the successive occupants of a slot apart

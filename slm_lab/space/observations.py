@@ -39,6 +39,12 @@ class Part:
         return _is_one_hot(self.space)
 
     @property
+    def is_quantity(self) -> bool:
+        """Whether it holds numbers in units of their own, and not pixels, a grid of flags or a one-hot choice."""
+        is_grid_of_flags = self.space.dtype == bool and len(self.shape) > 2
+        return self.divisor == 1 and not (self.one_hot or is_grid_of_flags)
+
+    @property
     def channels_last(self) -> bool:
         """For an image: whether its last axis is too short to be a side."""
         return len(self.shape) > 2 and self.shape[-1] < min(self.shape[-3:-1])
@@ -117,7 +123,7 @@ class StateCodec:
 
     def vector_features(self) -> np.ndarray:
         """Whether each feature is a number in units of its own, and not a pixel or a one-hot choice."""
-        per_part = [np.full(part.stop - part.start, part.divisor == 1 and not part.one_hot) for part in self.parts]
+        per_part = [np.full(part.stop - part.start, part.is_quantity) for part in self.parts]
         return np.tile(np.concatenate(per_part), self.frames)
 
     def widened(self, frames: int | None = None, appended: int = 0, replayed: bool = False) -> "StateCodec":
@@ -148,6 +154,20 @@ class StateCodec:
             )
             parts[part.key] = entries.reshape(*states.shape[:-1], *part.shape)
         return parts
+
+    def stored_entries(self, part: Part) -> slice:
+        """Where one part of a Dict or Tuple observation lies along the last axis of stored states."""
+        if part.start >= self.floats:
+            return slice(3 * self.floats + part.start, 3 * self.floats + part.stop)
+        return slice(4 * part.start, 4 * part.stop) if self.mixed else slice(part.start, part.stop)
+
+    def values_of(self, part: Part, states: np.ndarray) -> np.ndarray:
+        """One part of N single stored states of a Dict or Tuple space, in the shape and type of its own space."""
+        entries = np.ascontiguousarray(states[:, self.stored_entries(part)])
+        entries = entries.view(np.float32) if part.start < self.floats else entries
+        if one_hot := self._one_hots.get(part.path):
+            entries = entries.nonzero()[1].reshape(len(states), len(one_hot.counts)) - one_hot.offsets + one_hot.first
+        return entries.reshape(len(states), *part.space.shape).astype(part.space.dtype)
 
     def float_entries(self, states: np.ndarray) -> np.ndarray:
         """A view of the float32 entries of some states."""

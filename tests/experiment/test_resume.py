@@ -45,6 +45,8 @@ AGENTS = {
         "memory": {"name": "PrioritizedReplay", "max_size": 50},
         "algorithm": {"num_step_returns": 2},
     },
+    "Rainbow": {"net": RNN, "memory": {"name": "SequenceReplay", "max_size": 50, "burn_in": 2}, "bonus": "RND"},
+    "PPOSIL": {"algorithm": {"sil_max_size": 50}, "bonus": "RND"},
     "VanillaDQN": {"net": {"optim_spec": {"name": "RAdam"}}},
     "Reinforce": {"algorithm": {"training_frequency": 2}},
 }
@@ -56,7 +58,7 @@ def case_for(name):
     if name in EVOLVING:
         own = {"algorithm": {"population": 6}}
         return blocks(name, "CartPole-v1", None, agent=own, max_generation=8, meta={"eval_generations": 3})
-    env = "Pendulum-v1" if name in ("TD3", "CrossQ", "SoftActorCritic") else "CartPole-v1"
+    env = "Pendulum-v1" if name in ("TD3", "CrossQ", "SoftActorCritic", "TQC") else "CartPole-v1"
     spec = blocks(name, env, 300, agent=AGENTS.get(name), **SCALED)
     second = spec["env"] | {"name": "Acrobot-v1", "max_frame": 200, "clock_speed": 2}
     return spec | {"env": [spec["env"], second]} if name in ("HydraDQN", "MultitaskDQN") else spec
@@ -74,6 +76,9 @@ CASES = {name: case_for(name) for name in ALGORITHMS.built_in if name not in (*T
             spec["env"] | {"steps": 40, "births": 3, "clock_speed": 2, "max_frame": 240},
         ]
     },
+    "hindsight": blocks(
+        "DQN", "tests.goals:Bits", 300, agent={"memory": {"name": "HindsightReplay", "max_size": 50}}, **SCALED
+    ),
     "turns": game("DQN", "classic/tictactoe-v3", 300, num_envs=2, meta=META),
     "vector": blocks("PPO", "CartPole-v1", 1200, num_envs=8, meta=META),
     "another vector": blocks("PPO", "CounterVector", 450, num_envs=3, mode="NextStep", meta=META),

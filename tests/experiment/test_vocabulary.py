@@ -46,7 +46,6 @@ def test_plumbing_is_listed_and_a_missing_gpu_is_a_notice(caplog, monkeypatch):
             spec_with({"name": "PPO"}, meta={"distributed": "synced"}),
             "no asynchronous training.*meta.distributed=false",
         ),
-        (spec_with({"name": "PPOSIL"}), "no PPOSIL.*Use PPO"),
         (spec_with({"name": "DQN"}, {"update_type": "polyak", "polyak_coef": 0}), "polyak_coef: 0 would freeze"),
         (
             spec_with({"name": "DQN"}, {"optim_spec": {"name": "Lookahead", "optimizer": "RAdam"}}),
@@ -90,7 +89,7 @@ def test_the_critics_optimiser_takes_nothing_from_the_actors():
 def test_one_agents_keys_change_only_its_own_environments():
     agents = [
         {"algorithm": {"name": "PPO", "normalize_state": True}},
-        {"algorithm": {"name": "DQN"}, "net": {"type": "RecurrentNet"}},
+        {"algorithm": {"name": "DQN"}, "memory": {"name": "Replay"}, "net": {"type": "RecurrentNet"}},
     ]
     env = {"name": "CartPole-v1", "max_frame": 10, "num_envs": None}
     spec = slm_lab.Spec.parse({"agent": agents, "env": [env, env], "body": {"product": "inner"}})

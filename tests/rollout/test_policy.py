@@ -68,6 +68,9 @@ EXPORTS = {
     ),
     "one-hot": blocks("SARSA", "NameTheSide", 16, observations="tuple"),
     "squashed": blocks("CrossQ", "Pendulum-v1", 100, normalize_obs=True),
+    "noisy quantiles from sequences": blocks(
+        "Rainbow", "MaskedBandit", 80, agent={"net": LSTM, "memory": {"name": "SequenceReplay"}, "bonus": "RND"}
+    ),
     "mask in the observation": game("PPO", "classic/tictactoe-v3", 64),
 }
 

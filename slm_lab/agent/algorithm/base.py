@@ -38,6 +38,7 @@ class Algorithm(nn.Module):
     offline = False  # whether it learns from `memory.dataset` alone
     evolves = False  # whether it learns a generation at a time
     shows_policy = False  # whether an environment can be told the chance of each action
+    takes_sequences = False  # whether its nets can learn from a replay of sequences
     runs_on_gpu = False
     dense_bfloat16 = False  # whether it is known to learn as well with wide dense layers in bfloat16
     nets_in_an_update = 1  # roughly, for judging whether compiling pays
@@ -199,15 +200,20 @@ ALGORITHMS = Registry(
         "MultitaskDQN": "slm_lab.agent.algorithm.dqn:HydraDQN",
         "NES": "slm_lab.agent.evolution.nes.algorithm:NES",
         "PPO": "slm_lab.agent.algorithm.ppo:PPO",
+        "PPOSIL": "slm_lab.agent.algorithm.sil:PPOSIL",
+        "PQN": "slm_lab.agent.algorithm.pqn:PQN",
         "QMIX": "slm_lab.agent.algorithm.qmix:QMIX",
+        "Rainbow": "slm_lab.agent.algorithm.rainbow:Rainbow",
         "Random": "slm_lab.agent.algorithm.random:Random",
         "Reinforce": "slm_lab.agent.algorithm.reinforce:Reinforce",
         "SAC": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "SARSA": "slm_lab.agent.algorithm.sarsa:SARSA",
         "Scripted": "slm_lab.agent.algorithm.scripted:Scripted",
+        "SIL": "slm_lab.agent.algorithm.sil:SIL",
         "SoftActorCritic": "slm_lab.agent.algorithm.sac:SoftActorCritic",
         "TD3": "slm_lab.agent.algorithm.td3:TD3",
         "TPG": "slm_lab.agent.evolution.tpg.algorithm:TPG",
+        "TQC": "slm_lab.agent.algorithm.tqc:TQC",
         "VDN": "slm_lab.agent.algorithm.qmix:VDN",
         "VanillaDQN": "slm_lab.agent.algorithm.dqn:VanillaDQN",
     },

@@ -26,7 +26,7 @@ class CrossQ(SoftActorCritic):
         "critic_net": {"batch_norm": True},
     }
     unread_net_keys = (*SoftActorCritic.unread_net_keys, *TARGET_KEYS)
-    has_target = dense_bfloat16 = False
+    has_target = takes_sequences = dense_bfloat16 = False
 
     @classmethod
     def check_settings(cls, agent: AgentBlocks) -> None:

@@ -36,7 +36,7 @@ class DQN(Learner):
     }
     unread_net_keys: ClassVar[tuple[str, ...]] = ("shared", "log_std_init", "actor_init_std")
     on_policy = False
-    takes_dueling = has_target = True
+    takes_dueling = takes_sequences = has_target = True
 
     def __init__(self, settings: DQNSettings, context: Context) -> None:
         super().__init__(settings, context)

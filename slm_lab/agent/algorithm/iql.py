@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
-from slm_lab.agent.net.heads import PolicyNet, TwinCritics, ValueNet
+from slm_lab.agent.net.heads import Critics, PolicyNet, ValueNet
 from slm_lab.agent.returns import (
     next_columns,
     td_losses,
@@ -62,7 +62,7 @@ class IQL(Learner):
         if actions.branches and actions.width > 1:
             raise context.misfit("a Discrete or a Box action space", "BehaviorCloning")
         self.actor = PolicyNet(self.make_net(), actions)
-        self.critics = TwinCritics(partial(self.make_net, True), actions)
+        self.critics = Critics(partial(self.make_net, True), actions)
         self.value = ValueNet(self.make_net(critic=True))
         self.actor_optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)

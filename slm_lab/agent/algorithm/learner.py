@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from slm_lab.agent.algorithm.base import Algorithm
 from slm_lab.agent.blocks import AgentBlocks, LearnerSettings
+from slm_lab.agent.bonus import RND
 from slm_lab.agent.context import Context
 from slm_lab.agent.distributions import choice_probabilities
 from slm_lab.agent.memory.base import MEMORIES, Memory
 from slm_lab.agent.net.base import NETS, Net
-from slm_lab.agent.net.heads import Centralized, PolicyNet
+from slm_lab.agent.net.heads import ActionAfterCells, Centralized, PolicyNet
 from slm_lab.agent.normalize import EPSILON_OF_FORMAT_1, StateReader
 from slm_lab.agent.schedules import Hyper
 from slm_lab.agent.training.progress import Progress
@@ -50,7 +51,7 @@ class Learner(Algorithm):
     runs_on_gpu = True
     sums_gradients = False  # whether `minimize` only adds up gradients, for `apply_gradients` to take one step
     rollout_columns: ClassVar[tuple[str, ...]] = ()  # on-policy: further columns of the rollout that `update` gets
-    saved = ("rng", "progress", "statistics", "trainer")
+    saved: ClassVar[tuple[str, ...]] = ("rng", "progress", "statistics", "trainer")
     transient: ClassVar[tuple[str, ...]] = ("carriers", "acting_carriers", "noise_size", "sums_gradients", "value_loss")
 
     def __init__(self, settings: LearnerSettings, context: Context) -> None:
@@ -66,7 +67,11 @@ class Learner(Algorithm):
             self.memory = MEMORIES.find(context.agent.memory_settings.name)(context.agent.memory_settings, context)
         self.rng, self.progress = context.rng("learn"), Progress()
         steps = context.steps(self, self.reader, context.compiler, self.memory.on_policy)
-        self.trainer = Trainer(self, steps, self.progress, epsilon)
+        rnd = None
+        if context.agent.bonus:
+            with under("bonus"):
+                rnd = self.exploration_bonus = RND(context.agent.bonus, context.states.frame_width)
+        self.trainer = Trainer(self, steps, self.progress, epsilon, rnd)
         self.statistics = dict(self.trainer.observed)  # those that the nets are fitted to, and so are saved with them
 
     @classmethod
@@ -110,6 +115,11 @@ class Learner(Algorithm):
             raise SpecError(f"{problem}. Use {cls.defaults['memory']['name']}.", "memory", "name")
         if cls.offline and (not MEMORIES.find(memory).samples_evenly or getattr(agent.memory, "use_cer", False)):
             raise SpecError(f"{agent.algorithm.name} must see all of its data evenly. Use a plain Replay.", "memory")
+        if MEMORIES.find(memory).keeps_sequences and not cls.takes_sequences:
+            raise SpecError(f"{agent.algorithm.name} cannot learn from sequences. Use Replay.", "memory", "name")
+        if MEMORIES.find(memory).relabels_goals and getattr(agent.algorithm, "num_step_returns", 1) > 1:
+            problem = f"must be 1 with {memory}, as the steps that followed were taken for another goal"
+            raise SpecError(problem, "algorithm", "num_step_returns")
         for key, net in agent.nets.items():
             if NETS.find(net.type).dueling and not cls.takes_dueling:
                 plain = net.type.removeprefix("Dueling")
@@ -125,15 +135,17 @@ class Learner(Algorithm):
         appended += self.reader.of_global.codec.width if centralized and self.reader.of_global else 0
         settings = self.critic_settings if critic else self.net_settings
         with under("critic_net" if settings is not self.net_settings else "net"):
-            states = self.context.states.widened(appended=appended, replayed=not self.memory.on_policy)
-            net = NETS.find(settings.type)(settings, states)
+            in_order = self.memory.on_policy or self.memory.keeps_sequences
+            states = self.context.states.widened(appended=appended, replayed=not in_order)
+            appends_later = bool(appended) and self.memory.keeps_sequences and hasattr(settings, "seq_len")
+            net = NETS.find(settings.type)(settings, states.widened() if appends_later else states)
         if net.carry_size:
             net.carry_key = f"carry{len(self.carriers)}"
         net = Centralized(net, states) if centralized else net
         if net.carry_size:
             self.carriers.append(net)
             self.acting_carriers += [] if critic else [net]
-        return net
+        return ActionAfterCells(net, states) if appends_later else net
 
     def make_optimizer(
         self, *modules: nn.Module, critic: bool = False, kind: Callable[..., Optimizer] = Optimizer
@@ -236,6 +248,10 @@ class Learner(Algorithm):
         return rate | self.hyper.scheduled | self.progress.take_means()
 
     def load_weights(self, weights: Columns) -> None:
+        """A bonus's nets are no part of the policy, so either side may lack them, or have others."""
+        given, own = (_of_bonus(side) for side in (weights, self._learned_arrays()))
+        if {name: array.shape for name, array in given.items()} != {name: array.shape for name, array in own.items()}:
+            weights = {name: array for name, array in weights.items() if name not in given} | own
         super().load_weights(weights)
         self.trainer.steps.send()
 
@@ -257,6 +273,10 @@ class Learner(Algorithm):
             for part, array in moments.learned().items()
         }
         return super()._learned_arrays() | statistics
+
+
+def _of_bonus(weights: Columns) -> Columns:
+    return {name: array for name, array in weights.items() if name.startswith("exploration_bonus.")}
 
 
 def _joint_norm(norms: list[Tensor]) -> Batch:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.agent.distributions import draw_normal, gaussian, only_legal, pick, squashed_gaussian
-from slm_lab.agent.net.heads import TwinCritics
+from slm_lab.agent.net.heads import Critics
 from slm_lab.agent.returns import (
     next_columns,
     td_losses,
@@ -54,7 +54,7 @@ class SoftActorCritic(Learner):
     unread_net_keys: ClassVar[tuple[str, ...]] = ("shared", "log_std_init")
     transient = ("discrete",)
     on_policy, nets_in_an_update = False, 3
-    has_critic = random_start = has_target = dense_bfloat16 = True
+    has_critic = random_start = has_target = takes_sequences = dense_bfloat16 = True
 
     def __init__(self, settings: SACSettings, context: Context) -> None:
         super().__init__(settings, context)
@@ -65,7 +65,7 @@ class SoftActorCritic(Learner):
         self.noise_size = actions.branches[0] if self.discrete else actions.continuous
         net = self.make_net()
         self.actor = nn.Sequential(net, net.head(self.noise_size * (2 - self.discrete), net.settings.actor_init_std))
-        self.critics = TwinCritics(partial(self.make_net, True), actions)
+        self.critics = self.make_critics()
         self.actor_optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
         if self.has_target:
@@ -74,6 +74,9 @@ class SoftActorCritic(Learner):
         self.temperature = nn.ParameterList([torch.tensor([math.log(settings.alpha_init)])])
         lr = self.net_settings.optim_spec.lr if settings.alpha_lr is None else settings.alpha_lr
         self.temperature_optimizer = Optimizer([self.temperature], Adam(name="Adam", lr=lr), None)
+
+    def make_critics(self) -> Critics:
+        return Critics(partial(self.make_net, True), self.context.actions)
 
     @property
     def log_alpha(self) -> Tensor:
@@ -91,7 +94,7 @@ class SoftActorCritic(Learner):
     def state_value(self, batch: Batch) -> Tensor:
         """It includes the entropy bonus of later steps."""
         action, log_prob = self.draw(batch, None)
-        return self.expected(self.critics(batch["state"], action).amin(0), log_prob)
+        return self.expected(self.pooled(self.critics(batch["state"], action, batch)), log_prob)
 
     def draw(self, batch: Batch, normal: Tensor | None) -> tuple[Tensor | None, Tensor]:
         """A continuous action [N, d] and its log-density [N]; or None, and the log-probability of each choice."""
@@ -107,14 +110,18 @@ class SoftActorCritic(Learner):
         """The mean under the policy, with shape [N]: exact over discrete actions, or else the one draw."""
         return (log_prob.exp() * values).sum(1) if self.discrete else values
 
-    def soft_value(self, twin_q: Tensor, log_prob: Tensor) -> Tensor:
-        return self.expected(torch.minimum(*twin_q) - self.log_alpha.detach().exp() * log_prob, log_prob)
+    def pooled(self, q: Tensor) -> Tensor:
+        """One estimate from the critics' two: the lower."""
+        return torch.minimum(*q)
+
+    def soft_value(self, q: Tensor, log_prob: Tensor) -> Tensor:
+        return self.expected(self.pooled(q) - self.log_alpha.detach().exp() * log_prob, log_prob)
 
     def q_and_next_q(self, batch: Batch, action: Tensor | None, next_action: Tensor | None) -> tuple[Tensor, Tensor]:
         """Both critics' Q at each state, and both target critics' at each next state."""
         with torch.no_grad():
-            next_q = self.target(batch["next_state"], next_action)
-        return self.critics(batch["state"], action), next_q
+            next_q = self.target(batch["next_state"], next_action, next_columns(batch))
+        return self.critics(batch["state"], action, batch), next_q
 
     def learn(self) -> None:
         for batch in self.batches():
@@ -139,7 +146,7 @@ class SoftActorCritic(Learner):
     def update_actor(self, batch: Batch) -> Batch:
         action, log_prob = self.draw(batch, batch["normal"][1])
         with self.in_mode(training=False, net=self.critics):
-            actor_loss = -self.soft_value(self.critics(batch["state"], action), log_prob).mean()
+            actor_loss = -self.soft_value(self.critics(batch["state"], action, batch), log_prob).mean()
         self.actor_optimizer.minimize(actor_loss)
 
         entropy = -self.expected(log_prob, log_prob).mean().detach()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context
 from slm_lab.agent.distributions import draw_normal, gaussian
-from slm_lab.agent.net.heads import TwinCritics
+from slm_lab.agent.net.heads import Critics
 from slm_lab.agent.returns import (
     next_columns,
     td_losses,
@@ -48,7 +48,7 @@ class TD3(Learner):
     }
     unread_net_keys = ("shared", "log_std_init")
     on_policy, nets_in_an_update = False, 3
-    has_critic = random_start = True
+    has_critic = random_start = takes_sequences = True
 
     def __init__(self, settings: TD3Settings, context: Context) -> None:
         super().__init__(settings, context)
@@ -58,7 +58,7 @@ class TD3(Learner):
         self.noise_size = actions.continuous
         net = self.make_net()
         self.actor = nn.Sequential(net, net.head(actions.continuous, net.settings.actor_init_std), nn.Tanh())
-        self.critics = TwinCritics(partial(self.make_net, True), actions)
+        self.critics = Critics(partial(self.make_net, True), actions)
         self.actor_optimizer = self.make_optimizer(self.actor)
         self.critic_optimizer = self.make_optimizer(self.critics, critic=True)
         self.value_loss = self.critic_settings.loss_spec.build()
@@ -70,7 +70,7 @@ class TD3(Learner):
         return {"action": action if noise is None else (action + self.hyper.explore_var * gaussian(noise)).clamp(-1, 1)}
 
     def state_value(self, batch: Batch) -> Tensor:
-        return self.critics(batch["state"], self.actor(batch)).amin(0)
+        return self.critics(batch["state"], self.actor(batch), batch).amin(0)
 
     def learn(self) -> None:
         for batch in self.batches():
@@ -83,14 +83,15 @@ class TD3(Learner):
         with torch.no_grad():
             jitter = (hyper.target_noise * batch["normal"]).clamp(-hyper.target_noise_clip, hyper.target_noise_clip)
             next_action = (self.target_actor(next_columns(batch)) + jitter).clamp(-1, 1)
-            next_value = self.target_critics(batch["next_state"], next_action).amin(0)
+            next_value = self.target_critics(batch["next_state"], next_action, next_columns(batch)).amin(0)
         target = td_target(batch["reward"], next_value, batch["terminated"], batch.get("discount", hyper.gamma))
-        losses = td_losses(self.critics(batch["state"], batch["action"]), target, batch.get("weight"), self.value_loss)
+        q = self.critics(batch["state"], batch["action"], batch)
+        losses = td_losses(q, target, batch.get("weight"), self.value_loss)
         return losses | {"grad_norm": self.critic_optimizer.minimize(losses["loss"])}
 
     def update(self, batch: Batch) -> Batch:
         losses = self.update_critics(batch)
         with self.in_mode(training=False, net=self.critics):
-            actor_loss = -self.critics.first(batch["state"], self.actor(batch)).mean()
+            actor_loss = -self.critics.first(batch, self.actor(batch)).mean()
         self.actor_optimizer.minimize(actor_loss)
         return losses | {"actor_loss": actor_loss}

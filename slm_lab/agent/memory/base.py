@@ -22,6 +22,8 @@ class Memory:
     on_policy: ClassVar[bool] = False  # whether it gives each transition once, in order
     whole_episodes: ClassVar[bool] = False
     samples_evenly: ClassVar[bool] = True  # whether every transition is as likely to be drawn
+    relabels_goals: ClassVar[bool] = False  # whether it gives transitions other goals than they had
+    keeps_sequences: ClassVar[bool] = False  # off-policy: whether a recurrent net's hidden state can last the episode
     transient: ClassVar[tuple[str, ...]] = ()  # attributes that are not to be saved
     wanted = 0  # on-policy: the transitions in a rollout
     largest_block = 1  # the most transitions of one row that `add` can take at once
@@ -48,6 +50,10 @@ class Memory:
 
     def take_errors(self, errors: np.ndarray) -> None:
         """The TD errors of the last batch. They are given only if it had a `weight` column."""
+
+    def states_to_learn_from(self, states: np.ndarray) -> np.ndarray:
+        """What its batches will make of some new states. Observation statistics are taken over those."""
+        return states
 
     def add_rows(self, count: int) -> None:
         """Be told that transitions will come from this many more rows."""
@@ -79,10 +85,12 @@ MEMORIES = Registry(
     "memory",
     Memory,
     {
+        "HindsightReplay": "slm_lab.agent.memory.hindsight:HindsightReplay",
         "OnPolicyBatchReplay": "slm_lab.agent.memory.on_policy:OnPolicyBatchReplay",
         "OnPolicyReplay": "slm_lab.agent.memory.on_policy:OnPolicyReplay",
         "PrioritizedReplay": "slm_lab.agent.memory.prioritized:PrioritizedReplay",
         "Replay": "slm_lab.agent.memory.replay:Replay",
+        "SequenceReplay": "slm_lab.agent.memory.sequences:SequenceReplay",
         "TeamReplay": "slm_lab.agent.memory.team:TeamReplay",
     },
 )

@@ -40,6 +40,7 @@ class Replay(Memory):
 
     Settings = ReplaySettings
     settings: ReplaySettings
+    follows_episodes: ClassVar[bool] = False  # whether a subclass walks along `successor`, and edits its batches
     transient: ClassVar[tuple[str, ...]] = (
         "columns",
         "added",
@@ -65,7 +66,7 @@ class Replay(Memory):
         self.frames = FrameRing(self.capacity, state, frames) if large else None
         self._steps: int = getattr(context.agent.algorithm, "num_step_returns", None) or 1
         self._gamma: float = getattr(context.agent.algorithm, "gamma", 1.0)
-        self._linked = large or self._steps > 1
+        self._linked = large or self._steps > 1 or self.follows_episodes
         self.largest_block = 1 if self._linked else self.capacity // context.rows
         self.successor = np.full(self.capacity if self._linked else 0, -1, np.int32)  # in the same episode, or -1
         self.open = np.full(context.rows, -1)  # the number of each row's last transition, if its episode goes on
@@ -120,7 +121,7 @@ class Replay(Memory):
 
     def _copy_to_device(self) -> None:
         """Main memory keeps its copy, which is what a checkpoint saves."""
-        if self.device and self.columns:
+        if self.device and self.columns and not self.follows_episodes:
             rings = {name: column for name, column in self.columns.items() if name not in _READ_BY_PYTHON}
             rings |= {"frames": self.frames.frames} if self.frames else {}
             self._on_device = None  # so that an earlier copy is freed first
@@ -145,7 +146,8 @@ class Replay(Memory):
         self.columns = {name: np.zeros((self.capacity, *new.shape[1:]), new.dtype) for name, new in kept.items()}
         self._copy_to_device()
 
-    def _link(self, slots: np.ndarray, transitions: Columns) -> None:
+    def _link(self, slots: np.ndarray, transitions: Columns) -> np.ndarray:
+        """Join new transitions to their episodes. Returns the slot before each, or -1."""
         row, count = transitions["row"], len(slots)
         before = self.open[row]
         previous = np.where(before >= max(self.added + count - self.capacity, 0), before % self.capacity, -1)
@@ -158,6 +160,7 @@ class Replay(Memory):
         self.open[row] = np.where(
             transitions["terminated"] | transitions["truncated"], -1, self.added + np.arange(count)
         )
+        return previous
 
     def _extend(self, batch: Columns, slots: np.ndarray) -> np.ndarray:
         """Stretch each transition over the steps that follow it, and return the slots at which they end."""

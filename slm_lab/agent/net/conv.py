@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from slm_lab.agent.net.base import LayerSettings, Net, Widths
-from slm_lab.agent.net.layers import BatchRenorm, Convolution, dense_stack
+from slm_lab.agent.net.layers import BatchRenorm, ChannelNorm, Convolution, dense_stack
 from slm_lab.compute.memory import require_trainable
 from slm_lab.compute.step import Batch
 from slm_lab.space.observations import Part, StateCodec
@@ -25,6 +25,8 @@ class ConvSettings(LayerSettings):
     """Each is `[channels, kernel, stride, padding, dilation]`."""
     fc_hid_layers: Widths = [512]
     """The width of each dense layer after them."""
+    channel_norm: bool = False
+    """Layer normalisation over each pixel's channels, before each convolution's activation."""
 
     def multiplications(self) -> int:
         return 10**7
@@ -71,7 +73,9 @@ class ImageEncoder(nn.Module):
             )
             for outputs, kernel, stride, padding, dilation in layers:
                 convolution = Convolution(channels, outputs, kernel, stride, padding, dilation)
-                tower.extend([net.initialized(convolution), settings.activation()])
+                tower.append(net.initialized(convolution))
+                tower.extend([ChannelNorm(outputs)] if getattr(settings, "channel_norm", False) else [])
+                tower.append(settings.activation())
                 tower.extend([BatchRenorm(outputs)] if settings.batch_norm else [])
                 channels = outputs
             self.towers.append(tower)

@@ -80,27 +80,48 @@ class QNet(nn.Module):
         return outputs[:, :1] + outputs[:, 1:] - outputs[:, 1:].mean(1, keepdim=True) if self.net.dueling else outputs
 
 
-class TwinCritics(nn.Module):
-    """Two estimates of Q. Given continuous actions they have shape [2, N]; for discrete ones, [2, N, choices]."""
+class ActionAfterCells(Net):
+    """A recurrent critic. The action joins after the cells, so that any action can be valued with one history."""
 
-    def __init__(self, make_net: Callable[[int], Net], actions: ActionCodec) -> None:
+    def __init__(self, net: Net, states: StateCodec) -> None:
+        super().__init__(net.settings, states)
+        self.net, self.width = net, net.width
+        self.layers = nn.Sequential(
+            self.initialized(nn.Linear(net.width + states.appended, net.width)), net.settings.activation()
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        frames, action = self.split(batch["state"])
+        assert action is not None
+        return self.layers(torch.cat([self.net(batch | {"state": frames.flatten(1)}), action], 1))
+
+
+class Critics(nn.Module):
+    """Several estimates of Q, by default two.
+
+    Given continuous actions they have shape [count, N], or with `quantiles` [count, N, quantiles]. For discrete
+    actions they have shape [count, N, choices].
+    """
+
+    def __init__(
+        self, make_net: Callable[[int], Net], actions: ActionCodec, count: int = 2, quantiles: int = 0
+    ) -> None:
         """`make_net(k)` makes a net whose states have k more features appended."""
         super().__init__()
-        self.critics = nn.ModuleList(
-            ValueNet(make_net(actions.continuous)) if actions.continuous else QNet(make_net(0), actions.branches[0])
-            for _ in range(2)
-        )
-        # Plain dense twins run as one batched product, which gives each of two threads a critic of its own.
+        outputs = quantiles if actions.continuous else actions.branches[0]
+        nets = (make_net(actions.continuous) for _ in range(count))
+        self.critics = nn.ModuleList(QNet(net, outputs) if outputs else ValueNet(net) for net in nets)
+        # Plain dense critics run as one batched product, which gives each of two threads a critic of its own.
         self._batched = type(self.critics[0].net) is MLPNet and not list(self.buffers())
 
-    def forward(self, state: Tensor, action: Tensor | None = None) -> Tensor:
-        batch = {"state": state if action is None else torch.cat([state, action], 1)}
+    def forward(self, state: Tensor, action: Tensor | None = None, batch: Batch | None = None) -> Tensor:
+        """Recurrent critics read their carries and histories from `batch`."""
+        batch = (batch or {}) | {"state": state if action is None else torch.cat([state, action], 1)}
         if not self._batched:
             return torch.stack([critic(batch) for critic in self.critics])
-        first, second = self.critics
-        pairs = zip(first.named_parameters(), second.parameters(), strict=True)
-        stacked = {name: torch.stack([parameter, other]) for (name, parameter), other in pairs}
+        first, parameters = self.critics[0], [dict(critic.named_parameters()) for critic in self.critics]
+        stacked = {name: torch.stack([of_critic[name] for of_critic in parameters]) for name in parameters[0]}
         return torch.vmap(lambda weights: torch.func.functional_call(first, weights, (batch,)))(stacked)
 
-    def first(self, state: Tensor, action: Tensor) -> Tensor:
-        return self.critics[0]({"state": torch.cat([state, action], 1)})
+    def first(self, batch: Batch, action: Tensor) -> Tensor:
+        return self.critics[0](batch | {"state": torch.cat([batch["state"], action], 1)})

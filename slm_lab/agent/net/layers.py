@@ -34,6 +34,13 @@ class Convolution(nn.Conv2d):
         return self._conv_forward(input, weight, self.bias.to(input.dtype))  # type: ignore[union-attr]
 
 
+class ChannelNorm(nn.LayerNorm):
+    """Layer normalisation over axis 1 of images."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.float().movedim(1, -1)).movedim(-1, 1).to(input.dtype)
+
+
 class BatchRenorm(nn.Module):
     """Batch normalisation over axis 1 that, once warm, corrects towards the running statistics.
 

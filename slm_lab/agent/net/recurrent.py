@@ -29,7 +29,7 @@ class RecurrentSettings(LayerSettings):
     rnn_num_layers: Annotated[Count, Field(le=100)] = 1
     """Cells, one above the other."""
     seq_len: Annotated[Count, Field(le=1024)] = SEQ_LEN
-    """Steps that a gradient flows back through. Off-policy, it is also all that the net remembers."""
+    """Steps that a gradient flows back through. With a plain Replay, it is also all that the net remembers."""
 
     def multiplications(self) -> int:
         return 10**7 if self.conv_hid_layers else 0
@@ -74,9 +74,9 @@ class Cell(nn.Module):
 class RecurrentNet(Net):
     """Dense layers, then recurrent cells.
 
-    From a replay it reads a state's frames in turn, from a zero carry. Otherwise its carry lasts the episode: it reads
-    `batch[carry_key]` and leaves the new one in `batch["next_" + carry_key]`. A batch with a `restart` column is
-    sequences of `seq_len` steps, and any other is single steps.
+    From a plain replay it reads a state's frames in turn, from a zero carry. Otherwise its carry lasts the episode: it
+    reads `batch[carry_key]` and leaves the new one in `batch["next_" + carry_key]`. A batch with a `restart` column is
+    sequences of `seq_len` steps, one with a `history` is a SequenceReplay's, and any other is single steps.
     """
 
     Settings = RecurrentSettings
@@ -98,13 +98,10 @@ class RecurrentNet(Net):
         self.carry_size = 0 if states.replayed else self._size
 
     def forward(self, batch: Batch) -> Tensor:
-        frames, appended = self.split(batch["state"])
-        count, steps, restart = frames.shape[0], frames.shape[1] // self._frames, None
-        frames = frames.reshape(count * steps, self._frames, -1)
-        features = self.encoder(frames) if self.encoder else frames.flatten(1)
-        if appended is not None:
-            features = torch.cat([features, appended[:, None].expand(-1, steps, -1).flatten(0, 1)], 1)
-        features = self.layers(features).float()
+        if "history" in batch:
+            return self._after_histories(batch)
+        features, restart = self._encode(batch["state"]), None
+        count, steps = batch["state"].shape[0], self._states.frames // self._frames
         if not self.carry_size:
             stored = features.new_zeros(count, 1, self._size)
         else:
@@ -112,11 +109,42 @@ class RecurrentNet(Net):
                 steps = self.settings.seq_len
                 restart = batch["restart"].view(-1, steps)
             stored = batch[self.carry_key].view(-1, steps, self._size)
-        features, carries = features.unflatten(0, (-1, steps)), []
+        features, carry = self._run_cells(features.unflatten(0, (-1, steps)), stored, restart)
+        if not self.carry_size:
+            return features[:, -1]
+        batch[f"next_{self.carry_key}"] = carry
+        return features.flatten(0, 1)
+
+    def _after_histories(self, batch: Batch) -> Tensor:
+        """The features at each transition's position in its history. No gradient flows into the burn-in."""
+        opens, carry, position = batch["burn_in"], batch[self.carry_key], batch["position"]
+        history, burn_in = batch["history"].unflatten(0, (len(opens), -1)), opens.shape[1] - 1
+
+        def run(states: Tensor, stored: Tensor, restart: Tensor | None) -> tuple[Tensor, Tensor]:
+            features = self._encode(states.flatten(0, 1)).unflatten(0, states.shape[:2])
+            return self._run_cells(features, stored[:, None].expand(-1, states.shape[1], -1), restart)
+
+        if burn_in:
+            with torch.no_grad():
+                carry = torch.where(opens[:, -1:], carry, run(history[:, :burn_in], carry, opens)[1])
+        outputs, _ = run(history[:, burn_in:], carry, None)
+        is_there = position.unsqueeze(2) == torch.arange(outputs.shape[1], device=position.device)
+        return (is_there.float() @ outputs).flatten(0, 1)
+
+    def _encode(self, state: Tensor) -> Tensor:
+        """What the first cell gets, with a row for each step of each state."""
+        frames, appended = self.split(state)
+        count, steps = frames.shape[0], frames.shape[1] // self._frames
+        frames = frames.reshape(count * steps, self._frames, -1)
+        features = self.encoder(frames) if self.encoder else frames.flatten(1)
+        if appended is not None:
+            features = torch.cat([features, appended[:, None].expand(-1, steps, -1).flatten(0, 1)], 1)
+        return self.layers(features).float()
+
+    def _run_cells(self, features: Tensor, stored: Tensor, restart: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As `Cell.forward`, for all the cells. Their carries lie side by side."""
+        carries = []
         for cell, stored_carry in zip(self.cells, stored.chunk(len(self.cells), 2), strict=True):
             features, carry = cell(features, stored_carry, restart)
             carries.append(carry)
-        if not self.carry_size:
-            return features[:, -1]
-        batch[f"next_{self.carry_key}"] = torch.cat(carries, 1)
-        return features.flatten(0, 1)
+        return features, torch.cat(carries, 1)

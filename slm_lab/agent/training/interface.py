@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from slm_lab.agent.blocks import LearnerSettings
@@ -17,6 +18,7 @@ class Trainable(Protocol):
     context: Context
     hyper: Hyper
     memory: Memory
+    rng: np.random.Generator
     on_policy: bool | None
     offline: bool
     random_start: bool

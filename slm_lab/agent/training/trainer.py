@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slm_lab.agent.bonus import RND
 from slm_lab.agent.net.base import Net, NetSettings
 from slm_lab.agent.noise import ColoredNoise
 from slm_lab.agent.normalize import RewardScaler
@@ -36,15 +37,16 @@ class Trainer:
 
     saved = ("rewards", "pace", "target_periods", "born")
 
-    def __init__(self, learner: Trainable, steps: Steps, progress: Progress, epsilon: float) -> None:
+    def __init__(self, learner: Trainable, steps: Steps, progress: Progress, epsilon: float, bonus: RND | None) -> None:
         """`epsilon` is added to the variance of returns."""
         self._learner, self.steps, self.progress = learner, steps, progress
         self._memory, self._reader, self._hyper = learner.memory, steps.reader, learner.hyper
-        settings = learner.settings
+        self._bonus, settings = bonus, learner.settings
         self.pace = RolloutPace(self._memory) if learner.on_policy else Pace()
         if isinstance(settings, OffPolicySettings) and learner.on_policy is False:
             self.pace = ReplayPace(settings, progress)
-        self._random_frames: int = getattr(settings, "training_start_step", 0) if learner.random_start else 0
+        starts_randomly = learner.random_start and not self._memory.keeps_sequences  # those need the nets' carries
+        self._random_frames: int = getattr(settings, "training_start_step", 0) if starts_randomly else 0
         self.rewards = RewardScaler(settings.gamma, epsilon)
         self._first_rows: dict[Group, int] = {}
         for group in learner.context.groups:
@@ -99,7 +101,8 @@ class Trainer:
     def take(self, e: int, transitions: Columns) -> None:
         """Remember one tick's transitions, or as many as `largest_block` allows."""
         for name, moments in self.observed.items():
-            moments.add(transitions[name])
+            states = transitions[name]
+            moments.add(self._memory.states_to_learn_from(states) if name == "state" else states)
         self._memory.add(self.rewards.on_arrival(e, transitions) if self.rewards.needed else transitions)
         self.progress.transitions += len(transitions["row"])
 
@@ -110,7 +113,19 @@ class Trainer:
     def sample(self) -> Columns:
         batch = self.rewards.normalized(self._memory.sample())
         self._rollout = batch if self._learner.on_policy else {}
-        return batch
+        return self._with_bonus(batch, self._bonus) if self._bonus else batch
+
+    def _with_bonus(self, batch: Columns, rnd: RND) -> Columns:
+        """A transition of several steps gets the bonus of its last state for each of them."""
+        if not len(batch["reward"]):
+            return batch
+        results = rnd.score_and_learn(
+            batch["next_state"], self.steps, self._learner.rng if self._memory.on_policy else None
+        )
+        bonus, gamma = rnd.bonus(self.log(results, 0)["novelty"], self.progress.frame), self._learner.settings.gamma
+        if "discount" in batch and gamma < 1:
+            bonus *= (1 - batch["discount"]) / (1 - gamma)
+        return batch | {"reward": batch["reward"] + bonus}
 
     def batches(self, sample: Callable[[], Columns]) -> Iterator[Columns]:
         for _ in range(self.pace.batches):

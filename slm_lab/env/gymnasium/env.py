@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import gymnasium
@@ -20,6 +21,7 @@ from slm_lab.env.info import InfoReader, has_choices, naming_reset_arguments, sh
 from slm_lab.env.pool import Pace
 from slm_lab.env.stepped import SteppedEnv, display_metadata
 from slm_lab.space.actions import ActionCodec, draw_into
+from slm_lab.space.goals import GoalFunction, GoalRules
 from slm_lab.space.group import Group
 from slm_lab.space.observations import MASK, StateCodec
 from slm_lab.space.seating import Seating
@@ -35,6 +37,7 @@ _CARTPOLE_CHUNK, _CHUNK, _IMAGE_CHUNK, _IMAGE_BYTES = 512, 32, 4, 2**14
 class GymnasiumEnv(SteppedEnv):
     Settings = GymnasiumSettings
     sample: Sample
+    _spare: gymnasium.Env | None = None  # a copy that never steps
 
     def __init__(self, settings: GymnasiumSettings, e: int, seating: Seating, purpose: Purpose) -> None:
         super().__init__(settings, e, seating, purpose)
@@ -61,6 +64,7 @@ class GymnasiumEnv(SteppedEnv):
                     a, e, range(slots), rows, *spaces, settings.name, self.clock, settings.info_columns, settings.frames
                 )
             )
+            self.groups[-1].find_goal_rules = lambda: self._goal_rules
             start += len(rows)
         self.at_once = self._chunk()
 
@@ -70,6 +74,34 @@ class GymnasiumEnv(SteppedEnv):
     @property
     def can_leave_process(self) -> bool:
         return not self._factory.only_vector
+
+    @cached_property
+    def _goal_rules(self) -> GoalRules | None:
+        """Those of the first copy. Where all copies are in other processes, a spare one is built to ask."""
+        env = self.first_copy()
+        if env is None:
+            with seeded_globals(0):
+                env = self._spare = self._factory()
+                env.reset(seed=0)
+        if isinstance(env, VectorEnv):
+            env = (
+                env.unwrapped if hasattr(env.unwrapped, "compute_reward") else getattr(env.unwrapped, "envs", [env])[0]
+            )
+
+        def find(name: str) -> GoalFunction | None:
+            try:
+                method = env.get_wrapper_attr(name) if isinstance(env, gymnasium.Env) else getattr(env, name)
+            except AttributeError:
+                return None
+            return GoalFunction(method, f"{name} of {self.settings.name}")
+
+        reward = find("compute_reward")
+        return GoalRules(reward, find("compute_terminated")) if reward else None
+
+    def close(self) -> None:
+        super().close()
+        if self._spare:
+            self._spare.close()
 
     def _chunk(self) -> int:
         if self.settings.is_isolated:

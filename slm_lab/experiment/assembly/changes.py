@@ -19,7 +19,7 @@ from slm_lab.spec.values import encode
 log = logging.getLogger(__name__)
 
 _FREE_ENV_KEYS = ("max_frame", "max_generation", "timeout", "clock_speed", "isolation")
-_FREE_MEMORY_KEYS = ("batch_size", "use_cer", "beta_spec", "epsilon")
+_FREE_MEMORY_KEYS = ("batch_size", "use_cer", "beta_spec", "epsilon", "relabel_fraction", "burn_in")
 # They act only when a net is made.
 _STARTING_KEYS = ("init_fn", "actor_init_std", "critic_init_std", "log_std_init")
 _FREE_SEARCH_KEYS = (
@@ -164,6 +164,8 @@ def _is_free(path: tuple[Key, ...], before: Any, after: Any, earlier: Spec) -> b
             return earlier.agent[a].algorithm.may_change(str(key))
         case ("agent", _, "league", key):
             return key in ("interval", "self_play", "focus")
+        case ("agent", _, "bonus", key, *_):
+            return key in ("coef_spec", "lr")
         case ("agent", _, "memory", key, *_):
             return key in _FREE_MEMORY_KEYS
         case ("agent", _, "net" | "critic_net", "optim_spec", key):

@@ -12,12 +12,14 @@ import pydash
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS
-from slm_lab.agent.recipes import RECIPES, Choice, Choices, Task
+from slm_lab.agent.net.conv import output_size
+from slm_lab.agent.recipes import GRID_NET, RECIPES, Choice, Choices, Task, for_memory
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.assembly.spec import Spec
 from slm_lab.space.group import Group
+from slm_lab.space.observations import StateCodec
 from slm_lab.space.seating import Seating
 from slm_lab.spec.errors import Key
 from slm_lab.spec.settings import with_defaults
@@ -34,8 +36,8 @@ _SETTLED_BY = {
     "net.polyak_coef": ("net.update_frequency", "net.update_type"),
     "net.layer_norm": ("net.batch_norm",),
     "net.hid_layers": ("net.type",),
-    "algorithm.training_frequency": ("algorithm.training_iter", "memory.name"),
-    "algorithm.time_horizon": ("memory.name",),
+    "critic_net.hid_layers": ("net.type", "net.hid_layers", "critic_net.type"),
+    "algorithm.training_frequency": ("algorithm.training_iter",),
     "algorithm.explore_var_spec": ("algorithm.action_policy",),
 }
 
@@ -65,9 +67,12 @@ def tune_agent(spec: Spec, groups: Sequence[Group], rows: int) -> tuple[AgentSet
     family = _family(agent)
     if not (family and agent.learns):
         return agent, {}
-    choices = RECIPES[family].choose(_task_of(spec, groups, rows))
+    task, recipe = _task_of(spec, groups, rows), RECIPES[family]
+    net = GRID_NET if task.sees_grid and recipe.convolves_grids else {}
+    agent = _with_values(agent, {path: choice.value for path, choice in net.items()})
+    choices = recipe.choose(task) | for_memory(task)
     choices = {path: choice for path, choice in choices.items() if _is_open(agent, family, path)}
-    return _with_values(agent, {path: choice.value for path, choice in choices.items()}), choices
+    return _with_values(agent, {path: choice.value for path, choice in choices.items()}), net | choices
 
 
 def inherit_choices(spec: Spec, earlier: Spec) -> Spec:
@@ -106,6 +111,8 @@ def _scaling(env: EnvSettings, learners: list[AgentSettings], starts: list[dict[
         choices["normalize_reward"] = Choice(True, "learning is the same in any units")
         if any(map(_has_keys_of_its_own, learners)):
             choices["normalize_reward"] = Choice(False, "your algorithm's own keys may be in the units of rewards")
+    if any(agent.memory and MEMORIES.find(agent.memory.name).relabels_goals for agent in learners):
+        choices["normalize_reward"] = Choice(False, "the rewards that were paid say little of those in hindsight")
     for saved in (start["groups"][0] for start in starts):
         choices["normalize_obs"] = Choice(saved["normalize_obs"], "as in the run that it starts from")
         choices["normalize_reward"] = Choice(saved.get("normalize_reward", False), "as in the run that it starts from")
@@ -143,16 +150,27 @@ def _task_of(spec: Spec, groups: Sequence[Group], rows: int) -> Task:
     chosen_net = agent.given("net.type") or agent.given("net.hid_layers")
     has_convolutions = bool(getattr(agent.net, "conv_hid_layers", None))
     widths = getattr(agent.net, "hid_layers", None) if agent.given("net.hid_layers") else None
+    memory = MEMORIES.find(agent.memory_settings.name)
+    is_net_open = not (chosen_net or has_convolutions) and agent.net_of().type == "MLPNet" and not agent.init_from
+    sees_images = has_convolutions or (not chosen_net and agent.suits_convolutions([group.states for group in groups]))
     return Task(
         transitions=int(ticks * rows),
         rows=rows,
         continuous=max(group.actions.continuous for group in groups),
-        sees_images=has_convolutions
-        or (not chosen_net and agent.suits_convolutions([group.states for group in groups])),
+        sees_images=sees_images,
         has_scaled_rewards=all(spec.env[group.e].normalize_reward for group in groups),
         step_limit=max(spec.env[e].step_limit() or 0 for e in {group.e for group in groups}) or None,
         width=max(_numbers(widths), default=None),
+        sees_grid=is_net_open and not sees_images and all(_is_grid(group.states) for group in groups),
+        relabels_goals=memory.relabels_goals,
+        keeps_sequences=memory.keeps_sequences,
+        replays_with_bonus=bool(agent.bonus) and not memory.on_policy,
     )
+
+
+def _is_grid(states: StateCodec) -> bool:
+    """Whether some part has channels, and at least 5×5 cells."""
+    return any(len(part.shape) == 3 and output_size(part, [(1, 5, 1, 0, 1)]) for part in states.parts)
 
 
 def _numbers(nested: Any) -> Iterator[int]:
@@ -163,9 +181,11 @@ def _numbers(nested: Any) -> Iterator[int]:
 def _is_open(agent: AgentSettings, family: str, path: str) -> bool:
     """Whether the key exists, and neither the spec nor a user's subclass has settled it."""
     block, key = path.split(".")
-    settings = getattr(agent, block)
+    settings = getattr(agent, block) or agent.net_of()  # a critic with no block of its own is as `net` says
     if key not in type(settings).model_fields or any(map(agent.given, _SETTLED_BY.get(path, ()))):
         return False
+    if key in _PACING_KEYS and agent.given("memory.name") and MEMORIES.find(agent.memory_settings.name).on_policy:
+        return False  # the memory decides whether it counts steps or episodes
     if agent.given(f"{path}.lr" if key == "optim_spec" else path):
         return False
     kind, base = ALGORITHMS.find(agent.algorithm.name), ALGORITHMS.find(family)
@@ -177,7 +197,8 @@ def _is_open(agent: AgentSettings, family: str, path: str) -> bool:
         return kind.Settings.model_fields[key].default == base.Settings.model_fields[key].default
     if block == "net" and settings.type not in NETS.built_in and key not in ("optim_spec", "lr_scheduler_spec"):
         return False
-    return bool(kind.defaults[block].get(key) == base.defaults[block].get(key))
+    blocks = ("net", "critic_net") if block == "critic_net" else (block,)
+    return all(kind.defaults.get(name, {}).get(key) == base.defaults.get(name, {}).get(key) for name in blocks)
 
 
 def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
@@ -193,6 +214,9 @@ def _with_values(agent: AgentSettings, values: dict[str, Any]) -> AgentSettings:
 def _tuned_paths(family: str) -> set[str]:
     """All that its recipe may choose, for one task or another."""
     tasks = (
-        Task(10**6, 1, entries, images, True, 1000, None) for entries, images in product((0, 1, 10), (False, True))
+        Task(10**6, 1, entries, images, True, 1000, None, grid, memory == "goals", memory == "sequences")
+        for entries, images, grid, memory in product(
+            (0, 1, 10), (False, True), (False, True), ("", "goals", "sequences")
+        )
     )
-    return {path for task in tasks for path in RECIPES[family].choose(task)}
+    return {path for task in tasks for path in RECIPES[family].choose(task) | for_memory(task)}

@@ -9,6 +9,8 @@ import torch
 
 from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.context import task_of
+from slm_lab.agent.memory.base import MEMORIES
+from slm_lab.agent.settings import AgentSettings
 from slm_lab.agent.training.pace import OffPolicySettings
 from slm_lab.compute.hardware import has_cpp_compiler
 from slm_lab.env.findings import unrepeatable_text
@@ -16,6 +18,7 @@ from slm_lab.env.settings import SteppedSettings
 from slm_lab.experiment.assembly.defaults import tune_agent
 from slm_lab.experiment.assembly.spec import Spec
 from slm_lab.rollout.allowance import EVAL_MAX_T, fixed_limit
+from slm_lab.space.goals import goal_parts
 from slm_lab.space.group import Group
 from slm_lab.spec.credentials import find_credentials, masked, named_strings
 from slm_lab.spec.errors import Key, under
@@ -109,12 +112,21 @@ def announce(spec: Spec, groups: Sequence[Group], idle_env_keys: Iterable[tuple[
                 "that key out to keep the updates per frame.",
                 *(spec.agent[a].name, rows, algorithm.training_frequency),
             )
+        _hint_at_hindsight(spec.agent[a], of_agent)
     for env in spec.env:
         if isinstance(env, SteppedSettings) and not env.findings.repeatable:
             log.warning("%s", unrepeatable_text(env.name))
     for agent in spec.agent:
         if agent.frozen and agent.net and not agent.init_from:
             log.warning("%s is frozen, but has no init_from: it plays with untrained weights.", agent.name)
+
+
+def _hint_at_hindsight(agent: AgentSettings, groups: Sequence[Group]) -> None:
+    explores = agent.learns and not agent.offline and agent.memory
+    with_goals = [group.env_name for group in groups if goal_parts(group.states)]
+    if explores and with_goals and not MEMORIES.find(agent.memory_settings.name).relabels_goals:
+        advice = 'an off-policy algorithm with "memory": {"name": "HindsightReplay"} learns them far sooner'
+        log.warning("%s has goals. If its rewards are sparse, %s.", with_goals[0], advice)
 
 
 def _eval_budget(spec: Spec) -> float | None:
@@ -171,15 +183,25 @@ def _compile_from(spec: Spec, groups: Sequence[Group]) -> int:
     if not (lost and _hides_builds(spec)):
         return 0
     frames = sum(env.frame_budget for env in spec.env)
-    return int(float(f"{frames * _LOST_IN_A_BUILD / lost:.2g}"))
+    return int(float(f"{frames * _LOST_IN_A_BUILD * max(map(_build_size, spec.agent)) / lost:.2g}"))
 
 
 def repays_compiling(spec: Spec, groups: Sequence[Group], sessions: float = 1) -> bool:
     """Whether this many sessions that share their compiled code would lose more without it."""
     learners = {a: of_agent for a, of_agent in _by_agent(groups).items() if spec.agent[a].net}
     kinds = {a: repr(spec.agent[a].replace(name=None, seats=None)) for a in learners}
-    builds = len({(kinds[a], group.env_name) for a, of_agent in learners.items() for group in of_agent})
+    sizes = {
+        (kinds[a], group.env_name): _build_size(spec.agent[a]) for a, of_agent in learners.items() for group in of_agent
+    }
+    builds = sum(sizes.values())
     return sessions * sum(_seconds_lost(spec, a, of_agent) for a, of_agent in learners.items()) > BUILD * builds
+
+
+def _build_size(agent: AgentSettings) -> float:
+    """How many ordinary builds its own is worth. Each step of a replayed sequence is compiled by itself."""
+    if not (agent.memory and MEMORIES.find(agent.memory.name).keeps_sequences):
+        return 1
+    return max((getattr(agent.net, "seq_len", 0) + getattr(agent.memory, "burn_in", 0)) / 4, 1)
 
 
 def _seconds_lost(spec: Spec, a: int, groups: Sequence[Group]) -> float:

@@ -5,7 +5,7 @@ Each of their keys that the lab's models lack is translated, refused by name, or
 
 from typing import Any
 
-from slm_lab.agent.algorithm.base import ALGORITHMS
+from slm_lab.agent.algorithm.base import ALGORITHMS, Algorithm
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS
 from slm_lab.agent.net.recurrent import SEQ_LEN
@@ -17,8 +17,6 @@ _META_PLUMBING = (
     *("search", "search_resources", "resources"),
 )
 _LACKING = {
-    "SIL": "(self-imitation learning). Use ActorCritic",
-    "PPOSIL": "(self-imitation learning). Use PPO",
     "OnPolicyCrossEntropy": "(the cross-entropy method). Use OnPolicyReplay",
 }
 # The critics of SoftActorCritic are built from the actor's kind of net.
@@ -95,12 +93,15 @@ class Translation:
             if "normalize_state" in env:
                 env.setdefault("normalize_obs", env.pop("normalize_state"))
         homes = self._homes()
+        self._recurrent: list[tuple[dict[str, Any], type[Algorithm], list[dict[str, Any]]]] = []
         for a, agent in self.entries("agent"):
             self._envs = homes.get(a, [])
             with under("agent", a):
                 self._agent(agent, ("agent", a))
         if self._is_from_slm_lab and isinstance(self.blocks.setdefault("meta", {}), dict):
             self.blocks["meta"].setdefault("defaults", "classic")
+        for recurrent in self._recurrent:
+            self._give_history(*recurrent)
         self.idle += self._left_over
 
     @property
@@ -147,6 +148,10 @@ class Translation:
             self._drop(agent, path, *(key for key in ("memory", "net") if agent.get(key) is not None))
             self._drop(algorithm, (*path, "algorithm"), "training_frequency", "gamma", "action_policy")
         memory = parts.get("memory", {})
+        if "sil_max_size" in kind.Settings.model_fields:  # SLM Lab describes the replay of past episodes in `memory`
+            for key in memory.keys() & {"batch_size", "max_size"}:
+                algorithm.setdefault(f"sil_{key}", memory.pop(key))
+            self._drop(memory, (*path, "memory"), "sil_replay_name")
         if str(memory.get("name")).startswith("OnPolicy"):
             self._drop(memory, (*path, "memory"), "batch_size", "max_size", "use_cer")  # left over from a Replay block
         with under("algorithm"):
@@ -159,7 +164,8 @@ class Translation:
             if agent["net"].get("lr_scheduler_spec") == {}:
                 agent["net"]["lr_scheduler_spec"] = None
             self._split_roles(agent, kind.has_critic, (*path, "net"))
-            self._window(agent["net"], memory.get("name", kind.defaults["memory"]["name"]))
+            if agent["net"].get("type") == "RecurrentNet":
+                self._recurrent.append((agent, kind, self._envs))
         self._drop_left_overs(agent, path)
 
     def _drop_left_overs(self, agent: dict[str, Any], path: tuple[Key, ...]) -> None:
@@ -225,13 +231,19 @@ class Translation:
         if critic and isinstance(critic_block := agent.get("critic_net") or {}, dict):
             agent["critic_net"] = critic | critic_block
 
-    def _window(self, net: dict[str, Any], memory: object) -> None:
-        """From a replay, a recurrent net reads the last `seq_len` states, which the environments then stack."""
-        if (
-            net.get("type") == "RecurrentNet"
-            and str(memory) in MEMORIES.built_in
-            and not MEMORIES.find(memory).on_policy
-        ):
-            for env in self._envs:
+    def _give_history(self, agent: dict[str, Any], kind: type[Algorithm], envs: list[dict[str, Any]]) -> None:
+        """Off-policy, a recurrent net gets a replay of sequences, unless the defaults are classic or one is named.
+
+        From any other replay it reads the last `seq_len` states, which the environments then stack.
+        """
+        memory, meta = agent.get("memory") or {}, self.blocks.get("meta", {})
+        if not (isinstance(memory, dict) and isinstance(meta, dict)):
+            return
+        is_classic = meta.get("defaults") == "classic" or meta.get("format") == 1
+        if kind.takes_sequences and not (is_classic or memory.keys() - {"batch_size", "max_size", "burn_in"}):
+            agent["memory"] = memory = {"name": "SequenceReplay"} | memory
+        name = str(memory.get("name", kind.defaults["memory"]["name"]))
+        if name in MEMORIES.built_in and not (MEMORIES.find(name).on_policy or MEMORIES.find(name).keeps_sequences):
+            for env in envs:
                 if env.get("frame_op_len") is None:
-                    env["frame_op_len"] = net.get("seq_len", SEQ_LEN)
+                    env["frame_op_len"] = agent["net"].get("seq_len", SEQ_LEN)

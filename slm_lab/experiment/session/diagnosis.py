@@ -47,7 +47,7 @@ def diagnose(record: Performance, random_return: Callable[[], float]) -> tuple[s
     if not spread and training == record.first:
         return "no_reward", (
             f"it has seen no reward to learn from: every episode returns {training:,.4g}. Check the reward, shape it, "
-            "or explore more, with a higher algorithm.noise_color or a larger env.max_frame."
+            "or explore more, with agent.bonus RND, a higher algorithm.noise_color or a larger env.max_frame."
         )
     if record.has_collapsed:
         return "entropy_collapsed", (
