@@ -46,7 +46,6 @@ class Case(NamedTuple):
 
 SCORED = {
     "bits": Case("DQN", HINDSIGHT, "tasks:BitFlipping", 20_000, 0.95, "is_success"),
-    "bits_plain": Case("DQN", {}, "tasks:BitFlipping", 20_000, None, "is_success"),
     "reach": Case("SAC", HINDSIGHT, "gymnasium_robotics:FetchReach-v4", 20_000, 0.95, "is_success"),
     "push": Case("TQC", HINDSIGHT, "gymnasium_robotics:FetchPush-v4", 1_000_000, 0.9, "is_success"),
     "cue": Case("DQN", SEQUENCES, "tasks:Cue", 30_000, 0.95),
