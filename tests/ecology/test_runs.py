@@ -262,8 +262,8 @@ def test_a_winner_that_dies_out_on_fresh_seeds_is_not_confirmed(tmp_path, monkey
     monkeypatch.setattr("slm_lab.experiment.runs.search.experiment.make_executor", lambda *_, **__: InProcess(Runner))
     begin, seeds = EcologyEnv._begin, []
 
-    def harsher_after_the_first_seed(env, seed):
-        begin(env, seed)
+    def harsher_after_the_first_seed(env, *arguments):
+        begin(env, *arguments)
         seeds.append(env.purpose.seed)
         if seeds[-1] != seeds[0]:
             env.world.creatures["health"] = 0.01

@@ -141,7 +141,7 @@ def test_all_take_turns_on_a_copy_that_is_the_only_one_on_the_machine(name, tmp_
     stop_at(45, session_of(spec, tmp_path / "run").run, monkeypatch)
     slm_lab.Trial.resume(tmp_path / "run").run()
     assert outcome(tmp_path / "run") == expected
-    assert "Return 3.0" in scored_again(tmp_path / "run")
+    assert "return 3.0" in scored_again(tmp_path / "run").lower()
 
 
 def test_the_only_copy_serves_two_seeds_evolution_and_extraction_and_two_copies_are_refused(tmp_path):

@@ -17,7 +17,7 @@ def read_founders(source: str, rules: Rules) -> np.ndarray:
         entry = SavedRun(file).best_session()
         file = session_path(file, entry["trial"], entry["session"]) / "genomes.csv"
     try:
-        table = pd.read_csv(file, float_precision="round_trip").filter(regex=r"^gene_\d+$")
+        table = pd.read_csv(file).filter(regex=r"^gene_\d+$")
         genomes = table.tail(rules.num_agents).to_numpy(float)
     except (OSError, ValueError) as error:
         raise SpecError(f"{file} cannot be read as a table of genomes: {error}") from None
