@@ -83,6 +83,11 @@ class Rollout:
         return learner.infer(estimate, columns)
 
 
+def minibatches_per_frame(rollout: int, minibatch_size: int, episodic: bool) -> float:
+    """In one pass over a rollout of this many transitions. That of whole episodes has no known length."""
+    return 1 / minibatch_size if episodic else math.ceil(rollout / minibatch_size) / rollout
+
+
 def _pieces(columns: Columns, order: np.ndarray, size: int) -> Iterator[Columns]:
     """Small rows are gathered for many pieces at once, and large ones piece by piece."""
     stride = size * max(2**20 // (size * columns["state"][0].nbytes), 1)

@@ -1,6 +1,5 @@
 """Proximal Policy Optimization (Schulman et al. 2017, arXiv:1707.06347)."""
 
-import math
 from typing import ClassVar
 
 import torch
@@ -22,7 +21,7 @@ from slm_lab.agent.net.heads import PolicyNet, ValueNet, policy_and_value
 from slm_lab.agent.returns import (
     generalized_advantage,
 )
-from slm_lab.agent.rollouts import Rollout
+from slm_lab.agent.rollouts import Rollout, minibatches_per_frame
 from slm_lab.agent.schedules import Schedule
 from slm_lab.compute.step import Batch
 from slm_lab.spec.settings import Count, Fraction, Positive, with_defaults
@@ -54,10 +53,7 @@ class PPOSettings(AdvantageSettings):
         return self.time_horizon
 
     def updates_per_frame(self, rows: int, episodic: bool) -> float:
-        rollout = self.time_horizon * rows
-        return self.training_epoch * (
-            1 / self.minibatch_size if episodic else math.ceil(rollout / self.minibatch_size) / rollout
-        )
+        return self.training_epoch * minibatches_per_frame(self.time_horizon * rows, self.minibatch_size, episodic)
 
 
 class PPOHyper(AdvantageHyper):

@@ -1,6 +1,5 @@
 """Parallelised Q-network (Gallici et al. 2025, arXiv:2407.04811): Q-learning with no replay and no target net."""
 
-import math
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from slm_lab.agent.distributions import only_legal
 from slm_lab.agent.exploration import ExplorationSettings, choose, count_choices
 from slm_lab.agent.net.heads import QNet
 from slm_lab.agent.returns import generalized_advantage
-from slm_lab.agent.rollouts import Rollout
+from slm_lab.agent.rollouts import Rollout, minibatches_per_frame
 from slm_lab.compute.step import Batch
 from slm_lab.spec.settings import Count, Fraction
 
@@ -31,10 +30,7 @@ class PQNSettings(ExplorationSettings, LearnerSettings):
         return self.time_horizon
 
     def updates_per_frame(self, rows: int, episodic: bool) -> float:
-        rollout = self.time_horizon * rows
-        return self.training_epoch * (
-            1 / self.minibatch_size if episodic else math.ceil(rollout / self.minibatch_size) / rollout
-        )
+        return self.training_epoch * minibatches_per_frame(self.time_horizon * rows, self.minibatch_size, episodic)
 
 
 class PQN(Learner):
