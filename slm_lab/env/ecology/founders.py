@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from slm_lab.env.ecology.rules import Rules
 from slm_lab.spec.errors import SpecError
@@ -12,6 +11,8 @@ from slm_lab.storage.saved_run import SavedRun, session_path
 
 def read_founders(source: str, rules: Rules) -> np.ndarray:
     """The last genomes of a `genomes.csv`, or of a run's best session. Where there are too few, they repeat."""
+    import pandas as pd  # a world with no founders starts sooner without it
+
     file = Path(source).expanduser()
     if file.is_dir():
         entry = SavedRun(file).best_session()
