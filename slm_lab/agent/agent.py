@@ -73,6 +73,10 @@ class Agent:
                 group.require_legal(np.flatnonzero(group.rows.due), self._name)
         return self.action_a
 
+    def while_stepping(self) -> None:
+        if not self.greedy:
+            self.algorithm.while_stepping()
+
     def space_update(self) -> tuple[DataSpace, DataSpace]:
         """Learn from the latest tick's transitions. Returns each body's latest loss and explore_var."""
         if not self.greedy:

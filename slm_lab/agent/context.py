@@ -39,7 +39,7 @@ class Context:
     label: tuple[int, ...] = ()  # tells it from the agent's other learners
     recorded: int = 0  # transitions that its memory is to be filled with
     format: int = FORMAT  # of the run, for the few rules that have changed since an earlier one
-
+    overlaps: bool = False  # whether a learner with a replay is to train while its environments step
     steps: type[Steps] = Steps  # how its updates run: at once, or in turn with those of the agent's other learners
     is_playback: bool = False  # whether it is built only to take a saved policy
 

@@ -170,6 +170,7 @@ class Purpose:
     probing: bool = False  # it is played at random, to find out how it behaves
     waiting_processes: int = 1  # in place of `processes`, where its steps mostly wait and need no core
     hire: Callable[..., Any] | None = None  # gives an executor on a cluster, to step it there
+    overlapped: bool = False  # the caller trains during each step, so copies are better stepped elsewhere
 
 
 class Resumption(NamedTuple):
@@ -230,6 +231,9 @@ class Env:
 
         An environment that plays one episode at a time can go by the seed of the reset.
         """
+
+    def begin_step(self) -> None:
+        """Let any copies in other processes start on their actions. `space_step` then waits for them."""
 
     def space_step(self, action_e: DataSpace) -> StepSpace:
         """Apply the actions of the due rows, advance the clock, and reset the rows whose episode is over."""

@@ -64,24 +64,29 @@ class ClusterPool(Pool):
         if self._executor:
             self._executor.close()
 
-    def _call(self, method: str, *arguments: Any) -> list[Any]:
+    def _send(self, method: str, *arguments: Any) -> None:
         if not self._executor:
             self._executor = self._hire(_OnCluster, self._plan.count, self._cpus)
-            self._ask("open", [(self._plan, *ends) for ends in split_evenly(self._plan.count, self._executor.size)])
-        answers = self._ask("call", [(self._mirrored.changes(), method, *arguments)] * self._executor.size)
+            for slot, ends in enumerate(split_evenly(self._plan.count, self._executor.size)):
+                self._executor.submit(slot, "open", self._plan, *ends)
+            self._answers()
+        changes = self._mirrored.changes()
+        for slot in range(self._executor.size):
+            self._executor.submit(slot, "call", changes, method, *arguments)
+
+    def _finish(self, method: str, *arguments: Any) -> list[Any]:
+        answers = self._answers()
         for _, changes in answers:
             self._mirrored.take(changes)
         return [answer for answer, _ in answers]
 
-    def _ask(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-        """Every worker, each with its own arguments."""
+    def _answers(self) -> list[Any]:
+        """Wait for every worker."""
         assert self._executor
-        for slot, of_slot in enumerate(arguments):
-            self._executor.submit(slot, method, *of_slot)
         answers: dict[int, Any] = {}
-        while len(answers) < len(arguments):
+        while len(answers) < self._executor.size:
             answers.update(self._executor.answers(timeout=1.0))
         for answer in answers.values():
             if isinstance(answer, Exception):
                 raise answer
-        return [answers[slot] for slot in range(len(arguments))]
+        return [answers[slot] for slot in sorted(answers)]

@@ -126,6 +126,8 @@ class Pool:
     Where the copies are independent, the results are those of one process.
     """
 
+    _is_stepping = False  # whether the workers have begun a step that has not been waited for
+
     def __init__(self, plan: Plan, processes: int, render_mode: str | None = None, here: bool = True) -> None:
         self._plan, self._render_mode = plan, render_mode
         self._bounds = split_evenly(plan.count, processes)
@@ -142,9 +144,16 @@ class Pool:
         """Start an episode in every copy."""
         self._call("reset", seed)
 
+    def begin_step(self) -> None:
+        self._send("step")
+        self._is_stepping = True
+
     def step(self) -> int:
-        """Step each playing copy, and return how many did."""
-        return sum(self._call("step"))
+        """Step each playing copy, or finish the step that has begun. Returns how many copies have stepped."""
+        if not self._is_stepping:
+            self._send("step")
+        self._is_stepping = False
+        return sum(self._finish("step"))
 
     def tracks(self) -> list[dict[str, Any]]:
         """For each copy, what `replay` needs."""
@@ -187,9 +196,16 @@ class Pool:
             self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, self._file))
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
+        self._send(method, *arguments)
+        return self._finish(method, *arguments)
+
+    def _send(self, method: str, *arguments: Any) -> None:
         if len(self._workers) < len(self._bounds):
             self._start_workers()
         for worker in self._workers:
             worker.send(method, *arguments)
+
+    def _finish(self, method: str, *arguments: Any) -> list[Any]:
+        """Do this process's share of a call that has been sent, and wait for the workers' shares."""
         answers = [getattr(stepper, method)(*arguments) for stepper in self._local]
         return answers + [worker.receive() for worker in self._workers]

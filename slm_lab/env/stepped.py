@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_COPIES, MAX_ISOLATED_COPIES = 100_000, 256
 _WORKER_TICK_SECONDS, _CLUSTER_TICK_SECONDS, _WORKER_RUN_SECONDS = 250e-6, 2e-3, 3.0
+_SLOW_TICK_SECONDS = 2e-3
 _WAITING_CPUS = 0.125  # that Ray sets aside for a worker whose copies mostly wait
 
 
@@ -53,6 +54,10 @@ class SteppedEnv(Env):
         except Exception as error:
             self._fail(error)
         return self.step_e.state
+
+    def begin_step(self) -> None:
+        if isinstance(self._stepper, Pool):
+            self._stepper.begin_step()
 
     def space_step(self, action_e: DataSpace) -> StepSpace:
         try:
@@ -149,6 +154,11 @@ class SteppedEnv(Env):
         if asked or self._outweighs(pace, plan.count, _WORKER_TICK_SECONDS):
             most = purpose.waiting_processes if pace and pace.mostly_waits else purpose.processes
             processes = min(plan.count, max(most, 1 + asked))
+        if processes > 1 and purpose.overlapped:
+            # Training keeps this process's core busy for much of a quick tick, and for little of a slow one.
+            workers = processes - (not self._outweighs(pace, plan.count, _SLOW_TICK_SECONDS))
+            self.stepping = f"in {workers} other process{'es' * (workers > 1)}, while this one trains"
+            return Pool(plan, workers, here=False)
         self.stepping = ("in this process" if processes == 1 else f"in {processes} processes") + self._about_turns()
         if processes > 1:
             return Pool(plan, processes)

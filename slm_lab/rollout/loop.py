@@ -71,17 +71,21 @@ class Loop:
 
         for agent, state_a in self._states:
             agent.space_act(state_a)
-        for env, action_e in stepping:
+        for env, _ in stepping:
             if interference := self.interferences.get(env.e):
                 interference.after_act()
             for group in env.groups:
                 group.after_act()
+            env.begin_step()
+        for agent in self.agents:
+            agent.while_stepping()
+        for env, action_e in stepping:
             self.busy = env
             env.space_step(action_e)
             self.busy = None
             for group in env.groups:
                 group.after_step()
-            if interference:
+            if interference := self.interferences.get(env.e):
                 interference.after_step()
         for agent in self.agents:
             agent.space_update()

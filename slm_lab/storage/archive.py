@@ -13,7 +13,7 @@ from slm_lab.spec.errors import SpecError
 from slm_lab.spec.values import decode, encode
 from slm_lab.storage.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 _ARRAY, _PAIRS = "$array", "$pairs"
 
 

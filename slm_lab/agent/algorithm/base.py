@@ -86,6 +86,9 @@ class Algorithm(nn.Module):
         """Fill `action_a`, drawing only from `rng`. A `greedy` call is evaluation, and must change nothing."""
         raise NotImplementedError
 
+    def while_stepping(self) -> None:
+        """Do any work that needs nothing of the step that is under way. Other processes may be writing the rows."""
+
     def space_update(self, body_a: DataSpace, frame: int) -> float | None:
         """Take in each body's (or each group's) `transitions`. Return the loss, if there was an update."""
         return None

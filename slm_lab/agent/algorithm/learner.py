@@ -218,6 +218,10 @@ class Learner(Algorithm):
             if group.active:
                 self.trainer.act_for(group, rng, greedy)
 
+    def while_stepping(self) -> None:
+        if self.trainer.overlaps:
+            self.trainer.train_if_ready()
+
     def space_update(self, body_a: DataSpace, frame: int) -> float | None:
         return self.trainer.tick(body_a.groups, frame)
 

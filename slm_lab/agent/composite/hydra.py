@@ -69,7 +69,9 @@ class Hydra(Composite):
                 member = self._member(group)
                 row = transitions["row"] + (member.trainer.first_row(group) - group.first_row)
                 member.trainer.take(group.e, transitions | {"row": row})
-        ready = [member for member in self._trunks if member.trainer.advance(frame)]
+        for member in self._trunks:
+            member.trainer.advance(frame)
+        ready = [member for member in self._trunks if member.ready()]
         for phases in rounds(ready) if ready else ():
             for phase in phases:
                 phase.answer_alone()

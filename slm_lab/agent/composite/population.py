@@ -289,7 +289,8 @@ class Population(Composite):
         if pending.count[index]:
             member.trainer.take(cohort.group.e, pending.take(index))
         pending.needed[index] = member.trainer.pace.missing_transitions()
-        return member.trainer.advance(frame)
+        member.trainer.advance(frame)
+        return member.ready()
 
 
 def _label(group: Group, index: int) -> str:

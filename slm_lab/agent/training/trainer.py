@@ -45,6 +45,9 @@ class Trainer:
         self.pace = RolloutPace(self._memory) if learner.on_policy else Pace()
         if isinstance(settings, OffPolicySettings) and learner.on_policy is False:
             self.pace = ReplayPace(settings, progress)
+        # Such a learner trains after it has next acted, so that its environments can step meanwhile.
+        self.overlaps = learner.context.overlaps and isinstance(self.pace, ReplayPace)
+        self._has_trained: bool | None = None  # on this tick, once that has been decided
         starts_randomly = learner.random_start and not self._memory.keeps_sequences  # those need the nets' carries
         self._random_frames: int = getattr(settings, "training_start_step", 0) if starts_randomly else 0
         self.rewards = RewardScaler(settings.gamma, epsilon)
@@ -157,21 +160,28 @@ class Trainer:
     def tick(self, groups: list[Group], frame: int) -> float | None:
         """Take the groups' transitions, and train if that is due. Returns the loss, if it was."""
         progress = self.progress
+        if self.overlaps and self._has_trained is None:  # in a loop that has given it no turn during the step
+            self.train_if_ready()
         for group in groups:
             if group.transitions is not None:
                 self.take(group.e, group.transitions)
         if self._scales_early and progress.transitions <= _EARLY_TRANSITIONS and not progress.trained_at:
             self._reader.refresh()
-        if not self.advance(frame):
-            return None
-        self.train()
-        return progress.loss
+        self.advance(frame)
+        if not self.overlaps:
+            self.train_if_ready()
+        has_trained, self._has_trained = self._has_trained, None
+        return progress.loss if has_trained else None
 
-    def advance(self, frame: int) -> bool:
-        """Move on to this frame, and say whether to `train`."""
+    def advance(self, frame: int) -> None:
+        """Move the schedules on to this frame."""
         self.progress.frame = frame
         self._hyper.advance(frame)
-        return self._learner.ready()
+
+    def train_if_ready(self) -> None:
+        self._has_trained = self._learner.ready()
+        if self._has_trained:
+            self.train()
 
     def train(self) -> None:
         """One training phase.

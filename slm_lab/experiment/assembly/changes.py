@@ -34,6 +34,7 @@ _INHERITED = (
     "compile",
     "compile_from",
     "trace",
+    "overlap",
     "format",
     "eval_policy",
     "eval_against",

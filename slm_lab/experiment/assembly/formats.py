@@ -21,7 +21,10 @@ _ENV_KEYS_OF_1: dict[str, dict[str, Any]] = {
 
 def upgrade_spec(meta: Any, agents: list[dict[str, Any]], envs: list[dict[str, Any]]) -> None:
     """Fill in, in place, what the blocks of a spec with an earlier `meta.format` leave out."""
-    if not isinstance(meta, dict) or meta.get("format") != 1:
+    if not isinstance(meta, dict) or meta.get("format") not in (1, 2):
+        return
+    meta.setdefault("overlap", False)
+    if meta["format"] == 2:
         return
     for key, value in _META_KEYS_OF_1.items():
         meta.setdefault(key, value)

@@ -82,6 +82,9 @@ class MetaSettings(Settings):
     trace: bool | None = None
     """Whether a step that is not compiled repeats a trace of its operations, and so skips its Python code. By
     default it does, unless `compile` is false."""
+    overlap: bool | None = None
+    """Whether an agent with a replay trains while its environments step, and so a tick later than it otherwise would.
+    The result is the same on any number of workers. By default it does, unless `defaults` is `classic`."""
     defaults: Literal["tuned", "classic"] = "tuned"
     """What the keys that the spec leaves out get. `tuned` values [follow the task](defaults.md), and take the place of
     some of those in this reference. `classic` ones are those in this reference."""
@@ -99,6 +102,10 @@ class MetaSettings(Settings):
             with under("tensorboard"):
                 import_tensorboard()
         return self
+
+    @property
+    def overlaps(self) -> bool:
+        return self.defaults == "tuned" if self.overlap is None else self.overlap
 
     def require_evaluations_for(self, key: str) -> None:
         if getattr(self, key) is not None and self.eval_frequency is None and not self.eval_generations:

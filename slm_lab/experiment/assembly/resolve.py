@@ -65,6 +65,7 @@ def resolve(spec: Spec, groups: Sequence[Group]) -> Spec:
         compile=(compiles := _compiles(spec, groups)),
         compile_from=meta.compile_from or (_compile_from(spec, groups) if compiles else 0),
         trace=meta.compile is not False if meta.trace is None else meta.trace,
+        overlap=meta.overlaps,
     )
     return spec.replace(meta=meta)
 

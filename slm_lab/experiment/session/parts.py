@@ -10,6 +10,8 @@ from typing import Any, cast
 from slm_lab.agent.agent import Agent, build_algorithm
 from slm_lab.agent.algorithm.learner import Learner
 from slm_lab.agent.context import Context, task_of
+from slm_lab.agent.settings import AgentSettings
+from slm_lab.agent.training.pace import OffPolicySettings
 from slm_lab.compute.compiler import Compiler
 from slm_lab.compute.device import DeviceCopy, release_graphs
 from slm_lab.compute.hardware import device_name
@@ -201,7 +203,8 @@ class SessionParts:
             centralized = frozenset(a for a in seating.counts if spec.agent[a].centralized)
             copies, shown = (1, None) if idle else (settings.num_envs, shown)
             purpose = Purpose(copies, seed, False, self.processes, shown, self.dev, centralized)
-            purpose = replace(purpose, waiting_processes=self._waiting_processes, hire=hire)
+            overlapped = spec.meta.overlaps and any(_trains_from_replay(spec.agent[a]) for a in seating.counts)
+            purpose = replace(purpose, waiting_processes=self._waiting_processes, hire=hire, overlapped=overlapped)
             with under("env", e):
                 env = ENV_KINDS.find(settings.kind)(settings, e, seating, purpose)
             self.envs.append(self.resources.enter_context(closing(env)))
@@ -243,9 +246,8 @@ class SessionParts:
             if recordings:
                 self.starts[f"{a}.dataset"] = {"steps": sum(recording.steps for recording in recordings)}
             recorded = self.starts.get(f"{a}.dataset", {}).get("steps", 0)
-            context = Context(
-                timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded, format=self.meta.format
-            )
+            context = Context(timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded)
+            context = replace(context, format=self.meta.format, overlaps=self.meta.overlaps)
             with seeded_globals(derive_seed(self.seed, "weights", a)):
                 algorithm = build_algorithm(context)
             if recordings:
@@ -267,6 +269,10 @@ class SessionParts:
         if agent.offline and not names:
             raise SpecError(f"{agent.algorithm.name} learns from recordings, so it needs this key")
         return find_recordings(names) if names and not agent.frozen else []
+
+
+def _trains_from_replay(agent: AgentSettings) -> bool:
+    return agent.learns and agent.share_weights and isinstance(agent.algorithm, OffPolicySettings)
 
 
 def _hire_on_ray(meta: MetaSettings, factory: Callable[[], Any], most: int, cpus: float) -> Executor:
