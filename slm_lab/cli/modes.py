@@ -5,14 +5,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.cli import printing
 from slm_lab.cli.playing import play_in_terminal
 from slm_lab.cli.progress import Display
 from slm_lab.cli.request import Request
 from slm_lab.experiment.assembly.changes import inherit_env_keys
 from slm_lab.experiment.assembly.spec import Spec, load_playback_spec, load_run_spec, load_spec
-from slm_lab.experiment.runs.extraction import extract
+from slm_lab.experiment.runs.extraction import extract, extract_agents, has_seats
 from slm_lab.experiment.runs.footprint import Footprint, sessions_at_once
 from slm_lab.experiment.runs.matches import Match, rate
 from slm_lab.experiment.runs.playback import Playback, playback_of
@@ -155,18 +154,27 @@ def _take_a_seat(request: Request) -> dict[str, Any]:
 def _extract(request: Request) -> dict[str, Any]:
     options, spec = request.options, _given_spec(request)
     policy: Any = options["policy"]
-    if request.run:
-        saved = SavedRun(request.run, request.trust)
+    amount = request.out, options["episodes"], options["frames"], options["seed"]
+    saved = SavedRun(request.run, request.trust) if request.run else None
+    if saved:
         entry = saved.best_session(options["trial"], options["session"])
         spec = spec or load_playback_spec(saved, entry["trial"], request.overrides, held_out=False)
-        picked = entry["trial"], entry["session"], options["agent"]
-        policy = policy or load_policy(saved.path, *picked, checkpoint=options["checkpoint"], trust=request.trust)
     assert spec
-    if request.trust and isinstance(policy, Path) and policy.is_dir():
+    is_seated = has_seats(spec)
+    if is_seated and (policy or options["agent"] is not None):
+        raise SpecError("here every agent plays its own seats, and each is recorded. Leave out --policy and --agent.")
+    if saved and is_seated:
+        return extract_agents(spec, saved.policy(entry, options["checkpoint"])["agents"], *amount)
+    if saved and not policy:
+        picked = entry["trial"], entry["session"], options["agent"]
+        policy = load_policy(saved.path, *picked, checkpoint=options["checkpoint"], trust=request.trust)
+    elif request.trust and policy and policy.is_dir():
         policy = load_policy(policy, trust=True)
-    if policy is None and ALGORITHMS.find(name := spec.agent[0].algorithm.name).learns():
+    if policy or (not is_seated and spec.agent[0].algorithm.name == "Random"):
+        return extract(spec, policy, *amount)
+    for name in (agent.algorithm.name for agent in spec.agent if agent.learns):
         raise SpecError(f"{name} has learned nothing yet. Use extract@RUN, --policy FILE, or the algorithm Random.")
-    return extract(spec, policy, request.out, options["episodes"], options["frames"], options["seed"])
+    return extract_agents(spec, [], *amount)
 
 
 def _report(request: Request) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.agent.algorithm.scripted import observation_of
 from slm_lab.experiment.runs.matches import Match
 from slm_lab.experiment.runs.record import summary_of_use
+from slm_lab.space.decoding import observation_of
 from slm_lab.space.group import Group
 from slm_lab.space.observations import MASK
 from slm_lab.space.seeds import derive_seed

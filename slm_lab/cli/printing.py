@@ -49,14 +49,16 @@ def inspect(session: Session) -> dict[str, Any]:
     return {"name": spec.name, "groups": groups, "agents": agents, "chosen": chosen, "spec": spec.to_json()}
 
 
+def _dataset(dataset: dict[str, Any], root: str) -> str:
+    totals = f"{dataset['episodes']:,} episodes, {dataset['frames']:,} frames, mean return {dataset['mean_return']:.1f}"
+    return f"{totals}\nDataset: {dataset['dataset_id']}, with MINARI_DATASETS_PATH={root}"
+
+
 def describe(mode: str, result: dict[str, Any]) -> str:
     if mode == "check":
         return "\n".join(_built(result))
     if mode == "extract":
-        totals = (
-            f"{result['episodes']:,} episodes, {result['frames']:,} frames, mean return {result['mean_return']:.1f}"
-        )
-        return f"{totals}\nDataset: {result['dataset_id']}, with MINARI_DATASETS_PATH={result['out']}"
+        return "\n".join(_dataset(dataset, result["out"]) for dataset in result["datasets"])
     if mode == "rate":
         rows = [
             f"{row['rating']:7,.0f}  ({row['low']:,.0f} to {row['high']:,.0f})  {row['player']}"

@@ -26,6 +26,7 @@ class Episode:
     terminations: np.ndarray
     truncations: np.ndarray
     infos: list[dict[str, Any]]
+    seat: str | None = None  # in an environment that has named seats
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -55,7 +55,8 @@ class Extractor:
                 {"kind": "gymnasium", "max_frame": 1, **block} if isinstance(block, Mapping) else block
             )
             if not isinstance(settings, GymnasiumSettings):
-                raise SpecError("episodes can be extracted only from a Gymnasium environment", "kind")
+                problem = "an Extractor plays only a Gymnasium environment"
+                raise SpecError(f"{problem}. The extract mode records games and scenes too.", "kind")
             settings = settled(settings)
             factory = Factory(settings)
             if factory.only_vector:

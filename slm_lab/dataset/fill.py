@@ -34,9 +34,10 @@ def fill(learner: Learner, recordings: Sequence[Recording]) -> None:
     """Hand over every transition as if the learner's first row had made it, before it has made any."""
     group, size = learner.context.groups[0], learner.trainer.largest_block()
     env = learner.context.envs[group.e]
+    seat_ids = group.env.seating.seat_ids.get(group.a, ()) if group.seats else ()
     for recording in recordings:
         log.info("Reading %s steps from %s", f"{recording.steps:,}", recording.path)
-        for number, steps in enumerate(recording.episodes(group.states, group.actions)):
+        for number, steps in enumerate(recording.episodes(group.states, group.actions, seat_ids)):
             if problem := _problem(steps, group):
                 raise RunError(f"episode {number} of {recording.path} has {problem}")
             transitions = _transitions(steps, group)

@@ -12,9 +12,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from gymnasium import spaces
 
 from slm_lab.dataset.episode import Episode
 from slm_lab.dataset.stage import Stage
@@ -31,27 +32,35 @@ _LINK_SHARE = 0.1  # of the time, at most, goes into rewriting the links
 _MOST_WAITING_BYTES = 2**27
 
 
+class Source(Protocol):
+    @property
+    def observation_space(self) -> spaces.Space: ...
+
+    @property
+    def action_space(self) -> spaces.Space: ...
+
+
 class DatasetWriter:
     """Writes `<root>/<name>-v0/`, lossless, and `<root>/episodes.csv`. Call `close` at the end, however it comes.
 
     A thread writes, so a finished episode reaches the disk within a moment, however long the next one takes.
     """
 
-    def __init__(self, root: Path, name: str, stage: Stage, algorithm: str) -> None:
-        minari, self.id = import_minari(), f"{file_stem(name)}-v0"
-        self._table = Table(root / "episodes.csv", ["seed", "length", "total_reward"])
-        self._path, self._action_space = root / self.id / "data", stage.action_space
+    def __init__(self, root: Path, name: str, source: Source, about: dict[str, str], namespace: str = "") -> None:
+        """`about` is further metadata. A `namespace` is a folder in `root`, and the first part of the dataset's id."""
+        minari, self.id = import_minari(), f"{namespace}/{file_stem(name)}-v0".lstrip("/")
+        self._table = Table(root / namespace / "episodes.csv", ["seed", "length", "total_reward"])
+        self._path, self._action_space = root / self.id / "data", source.action_space
         if (self._path / "metadata.json").exists() or self._table.path.exists():
             raise SpecError(f"{root} already has a dataset, which is never overwritten. Choose another --out.")
         self._metadata: dict[str, Any] = {
             "dataset_id": self.id,
             "minari_version": minari.__version__,
-            "algorithm_name": algorithm,
             "data_format": "hdf5",
             "jpeg_encoding": False,
-            "observation_space": minari.serialization.serialize_space(stage.observation_space),
-            "action_space": minari.serialization.serialize_space(stage.action_space),
-        } | _env_spec_of(stage)
+            "observation_space": minari.serialization.serialize_space(source.observation_space),
+            "action_space": minari.serialization.serialize_space(source.action_space),
+        } | about
         self.episodes = self.steps = self._bytes = 0
         self.total_reward = 0.0
         self._links, self._pause = io.BytesIO(), _BATCH_SECONDS
@@ -100,6 +109,8 @@ class DatasetWriter:
             for number, episode in enumerate(batch, start=self.episodes):
                 group = file.create_group(f"episode_{number}")
                 group.attrs.update(id=number, seed=episode.seed, total_steps=len(episode))
+                if episode.seat is not None:
+                    group.attrs["seat"] = episode.seat
                 names = ("observations", "actions", "rewards", "terminations", "truncations")
                 infos = _columns([self._flat(info) for info in episode.infos])
                 _store(group, {name: getattr(episode, name) for name in names} | {"infos": infos})
@@ -111,9 +122,9 @@ class DatasetWriter:
         )
         self._publish(part, len(batch), int(lengths.sum()))
         self.total_reward += float(returns.sum())
-        self._table.append(
-            {"seed": np.array([episode.seed for episode in batch]), "length": lengths, "total_reward": returns}
-        )
+        rows = {"seed": np.array([episode.seed for episode in batch]), "length": lengths, "total_reward": returns}
+        seats = {} if batch[0].seat is None else {"seat": np.array([episode.seat for episode in batch])}
+        self._table.append(rows | seats)
 
     def _publish(self, part: str, episodes: int, steps: int) -> None:
         """Link to the episodes of a part that is on the disk, and only then count them."""
@@ -141,7 +152,7 @@ class DatasetWriter:
         return info | {MASK: flat_mask(info[MASK], self._action_space).astype(np.int8)}
 
 
-def _env_spec_of(stage: Stage) -> dict[str, str]:
+def env_spec_of(stage: Stage) -> dict[str, str]:
     """What lets Minari build the environment again, where JSON can hold that and it has no secret."""
     spec = stage.env.spec if stage.is_plain and not stage.reads_variables else None
     if spec is None:

@@ -162,7 +162,9 @@ class StateCodec:
         return slice(4 * part.start, 4 * part.stop) if self.mixed else slice(part.start, part.stop)
 
     def values_of(self, part: Part, states: np.ndarray) -> np.ndarray:
-        """One part of N single stored states of a Dict or Tuple space, in the shape and type of its own space."""
+        """One part of N single stored states, in the shape and type of its own space."""
+        if self._direct:
+            return states.astype(part.space.dtype)
         entries = np.ascontiguousarray(states[:, self.stored_entries(part)])
         entries = entries.view(np.float32) if part.start < self.floats else entries
         if one_hot := self._one_hots.get(part.path):

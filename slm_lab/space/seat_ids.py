@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from slm_lab.space.leaves import Path
@@ -22,7 +23,7 @@ def bare_space(space: spaces.Space) -> spaces.Space:
     return space[_BARE] if _BARE in space.spaces else spaces.Dict({key: space[key] for key in space if key != SEAT})
 
 
-def with_seat(space: Any, observation: Any, index: int) -> dict[str, Any]:
+def with_seat(space: Any, observation: Any, index: int | np.ndarray) -> dict[str, Any]:
     """An environment's observation, as one of the `space` that has the seat."""
     return {_BARE: observation, SEAT: index} if _BARE in space.spaces else {**observation, SEAT: index}
 

@@ -3,12 +3,15 @@
 import json
 import logging
 import subprocess
+from collections import Counter
 from contextlib import closing
 
 import imageio.v3 as imageio
+import pandas as pd
 import pytest
 
 import slm_lab
+from slm_lab.experiment.runs.extraction import extract_agents
 from slm_lab.spec.errors import SpecError
 from tests.support import run_cli, session_of, write_spec
 from tests.unity import scenes
@@ -141,3 +144,16 @@ def test_the_shipped_specs_train(stage, tmp_path, name, caplog):
     assert not caplog.text
     resolved = session.spec.to_json()
     assert slm_lab.Spec.model_validate(json.loads(json.dumps(resolved))).to_json() == resolved
+
+
+def test_extract_gives_each_behaviour_a_dataset_of_what_was_sent(stage, tmp_path):
+    spec = spec_of(stage.env("Teams")) | {"agent": {"algorithm": {"name": "Random"}}}
+    summary = extract_agents(slm_lab.Spec.parse(spec), [], tmp_path / "out", 2, None, 0)
+    assert [dataset["episodes"] for dataset in summary["datasets"]] == [6, 6]
+    recorded = [
+        (row.seat, row.length, round(row.total_reward, 4))
+        for table in (tmp_path / "out").glob("*/episodes.csv")
+        for row in pd.read_csv(table).itertuples()
+    ]
+    sent = [(name, length, round(total, 4)) for name, _, length, total, *_ in episodes_sent(stage.players()[-1])]
+    assert len(recorded) == 12 and not Counter(recorded) - Counter(sent)

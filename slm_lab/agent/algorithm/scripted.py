@@ -10,10 +10,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from slm_lab.agent.algorithm.base import Algorithm, AlgorithmSettings
 from slm_lab.agent.context import Context
+from slm_lab.space.decoding import observation_of
 from slm_lab.space.group import Group
-from slm_lab.space.leaves import Path, choices
-from slm_lab.space.observations import MASK, Part
-from slm_lab.space.seat_ids import bare_path, bare_space
 from slm_lab.space.volume import DataSpace
 from slm_lab.spec.errors import RunError, SpecError, under
 from slm_lab.spec.registry import import_object
@@ -46,32 +44,6 @@ class Script:
                     f"{group.locate(row)}: {self.name} gave {action!r}, which is no action of {space}"
                 ) from None
         group.require_legal(rows, self.name)
-
-
-def observation_of(group: Group, row: int, final: bool = False) -> Any:
-    """A row's observation, or the `final` one of its episode, in the form that the environment gave it."""
-    codec, rows = group.states, group.single_rows
-    stored = codec.stored_parts((rows.final if final else rows.percept)["state"][row : row + 1])
-    values = {bare_path(part.path): _decoded(part, stored[part.key][0]) for part in codec.parts}
-
-    def assemble(space: Any, path: Path) -> Any:
-        if path == (MASK,) and path not in values:
-            return group.rows.percept["mask"][row].astype(np.int8)
-        if isinstance(space, spaces.Dict):
-            return {key: assemble(inner, (*path, key)) for key, inner in space.items()}
-        if isinstance(space, spaces.Tuple):
-            return tuple(assemble(inner, (*path, index)) for index, inner in enumerate(space))
-        return values[path]
-
-    return assemble(bare_space(codec.space), ())
-
-
-def _decoded(part: Part, entries: np.ndarray) -> Any:
-    if not part.one_hot:
-        return entries.astype(part.space.dtype)
-    counts, starts = choices(part.space)
-    values = np.flatnonzero(entries) - (np.cumsum(counts) - counts) + starts
-    return int(values[0]) if isinstance(part.space, spaces.Discrete) else values.reshape(part.space.shape)
 
 
 class ScriptedSettings(AlgorithmSettings):

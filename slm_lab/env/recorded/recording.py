@@ -1,6 +1,6 @@
 """What every kind of recording has in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from slm_lab.space.actions import ActionCodec
 from slm_lab.space.group import Group
 from slm_lab.space.leaves import outlines
 from slm_lab.space.observations import StateCodec
+from slm_lab.space.seat_ids import bare_space
 from slm_lab.spec.errors import SpecError
 
 
@@ -31,13 +32,14 @@ class Recording:
     steps: int
     masked: bool
 
-    def episodes(self, states: StateCodec, actions: ActionCodec) -> Iterator[Steps]:
-        """Encoded for an environment whose spaces fit."""
+    def episodes(self, states: StateCodec, actions: ActionCodec, seat_ids: Sequence[str] = ()) -> Iterator[Steps]:
+        """Encoded for an environment whose spaces fit. `seat_ids` are the seats that `states` tells apart."""
         raise NotImplementedError
 
     def require_spaces(self, group: Group) -> None:
-        if outlines(self.observation_space, self.action_space) != outlines(group.states.space, group.actions.space):
+        seen = bare_space(group.states.space)
+        if outlines(self.observation_space, self.action_space) != outlines(seen, group.actions.space):
             raise SpecError(
                 f"{self.path} has the observations {self.observation_space} and the actions {self.action_space}, "
-                f"but {group.env_name} has {group.states.space} and {group.actions.space}"
+                f"but {group.env_name} has {seen} and {group.actions.space}"
             )

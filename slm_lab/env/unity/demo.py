@@ -1,7 +1,7 @@
 """Reading the `.demo` files that Unity's Demonstration Recorder writes."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class DemoRecording(Recording):
         self._acting = slice(1, None) if _action(records[-1].action_info) else slice(-1)
         self.steps, self.masked = sum(len(episode) - 1 for episode in self._episodes), bool(self._behaviour.extras)
 
-    def episodes(self, states: StateCodec, actions: ActionCodec) -> Iterator[Steps]:
+    def episodes(self, states: StateCodec, actions: ActionCodec, seat_ids: Sequence[str] = ()) -> Iterator[Steps]:
         for records in self._episodes:
             agents = [record.agent_info for record in records]
             percepts, last = self._behaviour.read(agents), agents[-1]
