@@ -51,7 +51,7 @@ class Rollout:
         for _ in range(epochs):
             order = self._learner.rng.permutation(sequences)
             if sequences % each:
-                order = np.resize(order, math.ceil(sequences / each) * each)
+                order = order.take(np.arange(math.ceil(sequences / each) * each), mode="wrap")
             if steps > 1:
                 order = (order[:, None] * steps + np.arange(steps)).ravel() % count
             yield from _pieces(columns, order, each * steps)

@@ -52,7 +52,6 @@ class Policy:
         )
         self._info = InfoReader((), group.actions, packed["masked"], lives=False)
         self._fresh = True
-        self._actors: dict[bool, Any] = {}  # by whether they sample
         self._draws, self._exploring = np.random.default_rng(), stream(0)
         self._critic_carries: dict[str, Tensor] = {}
 
@@ -64,7 +63,7 @@ class Policy:
         """Start a new episode. With `rng` it explores in that one, as it did when it was saved."""
         self._fresh, greedy = True, rng is None
         if greedy != self._agent.greedy:
-            self._agent.greedy, self.group.actor, self._actors = greedy, None, {}
+            self._agent.greedy = greedy
             if isinstance(self.learner, Learner):
                 self.learner.progress.frame = sys.maxsize  # past any random start
                 if self.learner.explore_var is not None:
@@ -85,10 +84,7 @@ class Policy:
         """
         group = self.group
         self._observe(observation, info, mask)
-        if sample != group.samples:
-            self._actors[group.samples] = group.actor
-            group.samples, group.actor = sample, self._actors.get(sample)
-        self._agent.rng = self._draws if sample else self._exploring
+        group.samples, self._agent.rng = sample, self._draws if sample else self._exploring
         self._keep_critics_up()
         self._agent.space_act(self._states)
         group.after_act()

@@ -26,13 +26,9 @@ class Group:
     env: Any = None
     is_alone = False  # whether its one body is the only one in its space, and so needs no coordinates
     find_goal_rules: Callable[[], GoalRules | None] | None = None  # where its kind of environment may have goals
-    actor: Any = None  # what its agent acts with, kept here so that it goes when the group does
     samples = False  # whether an agent that does not explore here still draws its actions from its policy
     has_lives = False  # whether `rows.life` tells the successive occupants of a slot apart
     mortal = False  # whether the end of an occupant's episode is the end of its life
-    # Where its environment asks for it, the agent writes the log-probability of each choice here as it acts. It is no
-    # part of the decision, so no memory holds it.
-    log_policy: Any = None
     global_states: StateCodec | None = None  # of the percept's "global_state", if it has one
 
     def __init__(

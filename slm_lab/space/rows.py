@@ -35,10 +35,13 @@ class Rows:
         outcome     an `Outcome`, where an episode has just ended
         life        which occupant the row's body has, where they change
 
-    The agent writes `decision`: "action", and any extras such as "log_prob". It is read only for due rows.
+    The agent writes `decision`: "action", and any extras such as "log_prob". It is read only for due rows. Where
+    the environment has given them a `log_policy`, the agent also writes the log-probability of each choice there.
+    That is no part of the decision, so no memory holds it.
     """
 
     saved = ("arrays",)
+    log_policy: np.ndarray | None = None
 
     def __init__(self, arrays: Columns) -> None:
         self.arrays = arrays

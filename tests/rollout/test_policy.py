@@ -1,6 +1,8 @@
 """A saved policy acts as the live one did, in Python and as ONNX."""
 
+import gc
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -107,3 +109,21 @@ def assert_onnx_agrees(model, policy):
             exported = outputs[".".join(["action", *map(str, path)])][2]
             assert leaf.contains(exported)
             np.testing.assert_allclose(exported, pick(action, path), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        {"algorithm": {"name": "PPO"}},
+        {"algorithm": {"name": "PPO"}, "share_weights": False},
+        {"algorithm": {"name": "NES"}},
+    ],
+)
+def test_an_algorithm_lets_go_of_an_evaluation_that_has_closed(agent):
+    session = session_of(blocks(env="CartPole-v1", frames=100, body={"num": 1}) | {"agent": agent})
+    evaluator = session.evaluators[0]
+    evaluator.run(0, 1)
+    group = weakref.ref(evaluator.loop.envs[0].groups[0])
+    evaluator.close()
+    gc.collect()
+    assert group() is None

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -48,7 +48,7 @@ class _StackedActor(Actor):
         self, members: Mapping[str, Learner], labels: list[str], group: Group, greedy: bool, hyper: Hyper
     ) -> None:
         """`members` has the learner for each body's label."""
-        self._members, self.stale = members, set(labels)
+        self._members, self.stale, self._bodies = members, set(labels), len(labels)
         self._places: dict[str, list[int]] = {}
         for place, label in enumerate(labels):
             self._places.setdefault(label, []).append(place)
@@ -60,12 +60,11 @@ class _StackedActor(Actor):
         ]
 
     def _build(self, example: Columns, compiler: Compiler) -> Columns:
-        one_body = {key: column[: self._group.copies] for key, column in example.items()}
-        bodies = len(self._group.slots)
-        owner = self._steps.owner
+        one_body = {key: column[: len(column) // self._bodies] for key, column in example.items()}
+        owner, bodies = self._steps.owner, self._bodies
         self._stacked = StackedStep(f"{type(owner).__name__}.act", owner, self._decide, one_body, bodies, compiler)
         inputs, self._results = (
-            {key: array.reshape(len(self._group.rows), *array.shape[2:]) for key, array in arrays.items()}
+            {key: array.reshape(len(self._rows), *array.shape[2:]) for key, array in arrays.items()}
             for arrays in (self._stacked.inputs, self._stacked.results)
         )
         self._run = self._run_stacked
@@ -97,7 +96,7 @@ class Population(Composite):
         self._advance_hyper = self.hyper.advance
         self._cohorts: dict[Group, _Cohort] = {}
         self._seats: dict[tuple[int, int], tuple[_Cohort, int]] = {}  # by (e, b)
-        self._actors: WeakSet[_StackedActor] = WeakSet()
+        self._actors: WeakKeyDictionary[Group, _StackedActor] = WeakKeyDictionary()
         self._batchers: dict[Hashable, Batcher] = {}  # groups of one size and task share one, and so its steps
         self._start: Columns = {}  # the weights that each new life starts from, if any are given
         self._initial_states: dict[
@@ -129,15 +128,15 @@ class Population(Composite):
         for group in state_a.groups:
             if not group.active:
                 continue
-            cohort = self._cohorts.get(group)
+            cohort, actor = self._cohorts.get(group), self._actors.get(group)
             if cohort and group.has_lives and not greedy:
                 self._begin_lives(cohort)
             warming_up = cohort and not greedy and cohort.members[0].trainer.acts_randomly(self.context.frame)
-            if warming_up or (group.has_lives and not group.actor and not self._alike(group)):
+            if warming_up or (group.has_lives and not actor and not self._alike(group)):
                 group.draw_actions(rng)
                 continue
             try:
-                (group.actor or self._new_actor(group, greedy)).act(rng)
+                (actor or self._new_actor(group, greedy)).act(group, rng)
             except UntraceableError as reason:
                 problem = f"{self.kind.__name__}.act cannot serve bodies with their own weights"
                 raise RunError(f"{problem}: {reason}") from None
@@ -248,12 +247,11 @@ class Population(Composite):
 
     def _new_actor(self, group: Group, greedy: bool) -> _StackedActor:
         labels = [self.learner_of(group, index)[0] for index in range(len(group.slots))]
-        group.actor = _StackedActor(self.members, labels, group, greedy, self.hyper)
-        self._actors.add(group.actor)
-        return group.actor
+        self._actors[group] = _StackedActor(self.members, labels, group, greedy, self.hyper)
+        return self._actors[group]
 
     def _changed(self, group: Group, index: int) -> None:
-        for actor in self._actors:
+        for actor in self._actors.values():
             actor.stale.add(_label(group, index))
 
     def _learn(self, cohort: _Cohort, looking: list[int], dead: list[int], frame: int) -> None:

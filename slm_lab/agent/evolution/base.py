@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import Field
@@ -85,12 +86,13 @@ class Evolution(Algorithm):
     settings: EvolutionSettings
     evolves = True
     saved: ClassVar[tuple[str, ...]] = ("generation",)
-    transient = ("champion",)  # `get_state` has it
+    transient = ("champion", "_controllers")  # `get_state` has them
     Controller: ClassVar[type[Controller]]
     champion: Genomes  # one individual. There is one from the start.
 
     def __init__(self, settings: EvolutionSettings, context: Context) -> None:
         super().__init__(settings, context)
+        self._controllers: WeakKeyDictionary[Group, Any] = WeakKeyDictionary()
         self.generation = 0  # how many have been told
         self._fitness = np.full((len(context.envs), len(FITNESS)), np.nan)  # of the latest candidates, in each task
 
@@ -166,7 +168,8 @@ class Evolution(Algorithm):
 
     def _controller(self, group: Group) -> Any:
         """A new champion is a new dict, and so gets a new controller."""
-        if group.actor is None or group.actor.genomes is not self.champion:
+        if group not in self._controllers or self._controllers[group].genomes is not self.champion:
             everywhere = np.zeros(len(group.rows), np.int64)
-            group.actor = self.Controller(self.settings, group.states, group.actions, self.champion, everywhere)
-        return group.actor
+            codecs = group.states, group.actions
+            self._controllers[group] = self.Controller(self.settings, *codecs, self.champion, everywhere)
+        return self._controllers[group]

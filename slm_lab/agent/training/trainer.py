@@ -1,8 +1,10 @@
 """The trainer: all that an algorithm with nets needs done, and that is not its mathematics."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -61,6 +63,8 @@ class Trainer:
         self.target_periods: list[Periods] = []
         self._targets: list[tuple[Target, NetSettings]] = []
         self._rates: list[_ScheduledRate] = []
+        # By whether they are greedy, and whether they sample all the same.
+        self._actors: dict[tuple[bool, bool], WeakKeyDictionary[Group, Actor]] = defaultdict(WeakKeyDictionary)
         self._opening_noise: dict[Group, ColoredNoise] = {}
         self._rollout: Columns = {}  # the one that is being learned from
         self._errors: np.ndarray | None = None  # of the latest update
@@ -81,12 +85,13 @@ class Trainer:
         if self.progress.frame < self._random_frames and not greedy:
             self._act_randomly(group, rng)
             return
-        if group.actor is None:
+        actors = self._actors[greedy, group.samples]
+        if (actor := actors.get(group)) is None:
             context = self._learner.context
             if context.task_of(group) != context.task_of(context.groups[0]):
                 raise context.unforeseen(group)
-            group.actor = Actor(self._learner, self.steps, group, greedy)
-        group.actor.act(rng)
+            actor = actors[group] = Actor(self._learner, self.steps, group, greedy)
+        actor.act(group, rng)
 
     def acts_randomly(self, frame: int) -> bool:
         return frame < self._random_frames

@@ -59,7 +59,8 @@ class EcologyEnv(Habitat):
 
     def space_step(self, action_e: DataSpace) -> StepSpace:
         world, groups = self.world, self.groups
-        log_policy = np.concatenate([group.log_policy for group in groups]) if world.scoring else None
+        shown = [group.rows.log_policy for group in groups if group.rows.log_policy is not None]
+        log_policy = np.concatenate(shown) if world.scoring else None
         world.step(np.concatenate([group.rows.action[:, 0] for group in groups]), log_policy)
         self.clock.frame += 1
         self._publish()
@@ -143,7 +144,7 @@ class EcologyEnv(Habitat):
         rows = Rows.allocate(len(slots), *self._codecs)
         group = Group(a, self.e, slots, rows, *self._codecs, settings.name, self.clock, frames=settings.frames)
         group.has_lives = group.mortal = True
-        group.log_policy = np.full((len(slots), len(ACTIONS)), -math.log(len(ACTIONS)), np.float32)
+        group.rows.log_policy = np.full((len(slots), len(ACTIONS)), -math.log(len(ACTIONS)), np.float32)
         self.add_group(group)
 
     def _has_census(self) -> bool:
