@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import model_validator
 
 from slm_lab.agent.net.base import TRAINING_KEYS
 from slm_lab.spec.errors import SpecError, show
@@ -30,7 +32,8 @@ class StartSettings(Settings):
     """The same for one body, by its `b` or its seat. By default, each body takes the weights of its like there."""
     checkpoint: Literal["best", "last"] | None = None
     """By default the best, or the last where the run has several agents."""
-
+    population: bool = False
+    """For an agent that evolves: start from that run's whole last population, and not from its champion."""
     trust: bool = False
     """Let a run from elsewhere name code of its own."""
 
@@ -39,6 +42,12 @@ class StartSettings(Settings):
         block = {"run": str(value)} if isinstance(value, str | Path) else value
         latest = isinstance(block, Mapping) and block.get("run") == "latest"
         return {**block, "run": str(SavedRun("latest").path)} if latest else block
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.population and self.checkpoint == "best":
+            raise SpecError('a run keeps only its last population. Remove this key, or "population".', "checkpoint")
+        return self
 
     def saved_agent(self, a: int) -> dict[str, Any]:
         run = SavedRun(Path(self.run), self.trust)
@@ -78,10 +87,19 @@ class StartSettings(Settings):
             packed | {key: packed[key][index : index + 1] for key in ("slots", "seats", "labels")}
             for packed, index in pick_bodies(saved, self.env, self.body)
         ]
-        return {
+        start = {
             "weights": saved["weights"],
             "groups": saved["groups"] if (self.env, self.body) == (None, None) else groups,
         }
+        return start | ({"population": self._population(saved, agent.algorithm.name)} if self.population else {})
+
+    def _population(self, saved: dict[str, Any], name: str) -> dict[str, Any]:
+        """The "settings" of the saved agent's algorithm, and its "attributes" in the run's last checkpoint."""
+        settings, run = saved["settings"]["algorithm"], SavedRun(Path(self.run), self.trust)
+        if settings["name"] != name:
+            raise SpecError(f"{self.run} has a population of {settings['name']}, but this agent is {name}")
+        state = run.last_state(run.best_session(self.trial, self.session))
+        return {"settings": settings, "attributes": state["session"]["agents"][saved["a"]]["algorithm"]["parts"]}
 
 
 def pick_bodies(saved: dict[str, Any], env: int | None, body: int | str | None) -> list[tuple[dict[str, Any], int]]:

@@ -82,7 +82,7 @@ class Generations(Loop):
         states = [
             evaluator.first_states(derive_seed(seed, "first", e)) for e, evaluator in enumerate(self._scorer.evaluators)
         ]
-        if self._algorithm.context.agent.init_from:
+        if (start := self._algorithm.context.agent.init_from) and not start.population:
             with under("init_from"):
                 self._algorithm.descend()
         self._algorithm.begin([state for of_env in states for state in of_env])

@@ -5,6 +5,7 @@ import csv
 import json
 import logging
 import os
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from slm_lab.spec.credentials import named_strings
 from slm_lab.spec.errors import SpecError, from_source, show, suggest
 from slm_lab.spec.files import pick_spec, read_spec_file
 from slm_lab.storage.archive import DamagedError, check_format, read_archive
+from slm_lab.storage.checkpoints import Checkpoints
 from slm_lab.storage.trust import is_signed, require_harmless
 
 if TYPE_CHECKING:
@@ -113,6 +115,14 @@ class SavedRun:
         policy = read_archive(path)
         self._require_trusted_policy(policy, self.spec_file(entry["trial"]))
         return policy | {"checkpoint": chosen}
+
+    def last_state(self, entry: dict[str, Any]) -> dict[str, Any]:
+        """All that a session's last checkpoint holds."""
+        folder = session_path(self.path, entry["trial"], entry["session"])
+        with closing(Checkpoints(folder / "checkpoint")) as checkpoints:
+            if (state := checkpoints.load()) is None:
+                raise SpecError(f"{folder} has no checkpoint")
+            return state
 
     def spec_blocks(self, file: Path, trains: bool = True) -> tuple[str, dict[str, Any]]:
         """The name and the blocks of one of its recorded specs. Only what `trains` has callbacks."""

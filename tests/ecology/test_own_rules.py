@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import slm_lab
+from slm_lab.analysis.run import Run
+from slm_lab.analysis.sections.ecology import population
 from tests.ecology.test_runs import BUSY, ecology, table
 from tests.resuming import finished, outcome, stop_at
 from tests.support import session_of
@@ -35,6 +37,15 @@ def test_the_examples_change_the_world_give_columns_and_resume_exactly(tmp_path,
     stop_at(20, session_of(spec, tmp_path / "run").run, monkeypatch)
     slm_lab.Trial.resume(tmp_path / "run").run()
     assert outcome(tmp_path / "run") == whole
+
+
+@pytest.mark.usefixtures("_examples")
+def test_the_report_plots_a_rules_figures(tmp_path):
+    for name, rules in {"ruled": ["my_rules:BirthCost"], "plain": []}.items():
+        finished(ecology(rules=rules, frames=5), tmp_path / name)
+    plots = {name: list(population(Run(tmp_path / name), [])) for name in ("ruled", "plain")}
+    assert [axes.get_title("left") or axes.get_title() for axes in plots["ruled"][1].draw().axes] == ["health_paid"]
+    assert len(plots["plain"]) == 1
 
 
 class Plague(slm_lab.WorldRule):

@@ -96,6 +96,7 @@ CODED = {"downsample": [2, 1], "subtract_background": True, "max_centroids": 12,
 NETS = {
     "recurrent": noise("NES", {"hid_layers": [5], "recurrent": True, "activation": "logistic"}, actions="tuple"),
     "dictionary": noise("NES", {"compressor": CODED, "mu_init": 1}, observations="screen", actions="dict"),
+    "paper": noise("NES", {"compressor": CODED | {"coding": "paper"}, "mu_init": 1}, observations="screen"),
     "masked": game("NES", "classic/tictactoe-v3", 100),
 }
 

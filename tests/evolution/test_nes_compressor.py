@@ -66,6 +66,16 @@ def test_codes_are_those_of_the_plain_greedy_method(size):
         assert np.array_equal(residual, np.maximum(0, image - dictionary[taken].sum(0)))
 
 
+def test_the_papers_coding_may_pick_a_centroid_again_and_counts_it_once_in_what_is_new():
+    far = [[0, 0, 250, 250]] * 5
+    dictionary, image = as_bytes([[40, 40, 0, 0], *far]).reshape(6, 2, 2), as_bytes([[80, 80, 0, 0]])
+    paper, distinct = (compressor_of((2, 2), coding=coding, novelty=0.01) for coding in ("paper", "distinct"))
+    assert paper.encode(image.copy(), dictionary).tolist() == [[1, 0, 0, 0, 0, 0]]
+    assert distinct.encode(image.copy(), dictionary).tolist() == [[1, 1, 0, 0, 0, 0]]
+    assert paper.train(image, dictionary)[6:].tolist() == [[[40, 40], [0, 0]]]
+    assert [paper.limits(size)[0] for size in (1, 5, 6, 9)] == [1, 1, 2, 3]
+
+
 def test_a_background_and_a_detail_combine_and_no_centroid_is_taken_twice():
     dictionary = as_bytes([[90, 90, 0, 0], [0, 0, 50, 0], [0, 0, 0, 200]])
     images = as_bytes([[90, 90, 50, 0], [90, 90, 0, 0], [0, 0, 0, 0], [0, 0, 100, 0]])

@@ -138,6 +138,10 @@ class Algorithm(nn.Module):
         if self.users_state:
             self.users_state.load_weights(weights)
 
+    def take_population(self, attributes: dict[str, Any], settings: dict[str, Any]) -> None:
+        """After `load_weights`: go on from the `saved` attributes that another run had, with these settings."""
+        raise SpecError(f"{self.settings.name} cannot start from a population. Remove this key.", "population")
+
     def weights(self) -> Columns:
         """All that has been learned, without the memory and the optimisers' state."""
         return self._learned_arrays() | (self.users_state.weights() if self.users_state else {})

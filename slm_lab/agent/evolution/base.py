@@ -98,7 +98,7 @@ class Evolution(Algorithm):
 
     @classmethod
     def check_settings(cls, agent: AgentBlocks) -> None:
-        if agent.init_from and not agent.frozen and cls.descend is Evolution.descend:
+        if agent.init_from and not (agent.frozen or agent.init_from.population) and cls.descend is Evolution.descend:
             problem = f"{cls.__name__} has no descend method, so its population cannot start from a champion"
             raise SpecError(f'{problem}. Add "frozen": true to play it, or resume that run.', "init_from")
 

@@ -24,6 +24,7 @@ _VITALS = {
 _PREFERENCES = {"eat_preference": "Eating, less not eating", "mate_preference": "Mating, less not mating"}
 _MOVES = ("stay", "left", "right", "up", "down")
 _DEEDS = {"_eat_mate": "eat and mate", "_eat": "eat", "_mate": "mate", "": "neither"}
+_LAST_COLUMN = "reward_down"
 Lines = Mapping[str, Sequence[pd.DataFrame]]  # each run's label, and the population.csv of each of its seeds
 
 
@@ -59,6 +60,9 @@ def scores(run: Run) -> Iterator[Block]:
 def population(run: Run, others: Sequence[Run]) -> Iterator[Block]:
     if lines := _lines(run, others):
         yield Plot("population", "A line for each seed. A cross marks an extinction.", lambda: _draw(lines, _VITALS, 3))
+    if figures := _figures_of_rules(run):
+        own = _lines(run, [])
+        yield Plot("rules", "The figures of the world's own rules.", lambda: _draw(own, figures, 3))
     for other in (other for other in others if not is_ecology(other)):
         yield Note(f"{other.path.resolve().name} is not compared: it is no ecology.", warning=True)
 
@@ -70,6 +74,12 @@ def rewards(run: Run, others: Sequence[Run]) -> Iterator[Block]:
     if run.headline and len(rows := _census(run, run.headline[0])):
         caption = f"The mean reward of the living for each action, by its move, in seed {run.headline[0]['seed']}."
         yield Plot("rewards", caption, lambda: _draw_actions(rows))
+
+
+def _figures_of_rules(run: Run) -> dict[str, str]:
+    """They are the columns after the last of the world's own."""
+    columns = list(_census(run, run.headline[0])) if run.headline else []
+    return {name: name for name in columns[columns.index(_LAST_COLUMN) + 1 :]} if _LAST_COLUMN in columns else {}
 
 
 def _census(run: Run, entry: Entry) -> pd.DataFrame:
@@ -107,7 +117,7 @@ def _draw(lines: Lines, titles: Mapping[str, str], columns: int) -> Figure:
                     axes.plot(known["frame"].iloc[-1], known[column].iloc[-1], "x", color=color, clip_on=False)
         if column in _PREFERENCES:
             axes.axhline(0, color=GREY, linewidth=0.8)
-        else:
+        elif column in _VITALS:
             axes.set_ylim(0, 1.05 * max(axes.get_ylim()[1], 1e-9))
         label_frames(axes)
     if len(lines) > 1:

@@ -256,6 +256,8 @@ class SessionParts:
             if start is not None:
                 with under("init_from"):
                     start_from(algorithm, start)
+                    if "population" in start:
+                        algorithm.take_population(**start["population"])
         return Agent(
             algorithm, a, self.aeb_space, stream(self.seed, "act", a), agent.frozen, self.meta.eval_policy == "sample"
         )

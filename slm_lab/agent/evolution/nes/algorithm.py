@@ -1,7 +1,9 @@
 """Neuroevolution by natural evolution strategies, and the method of Cuccu, Togelius and Cudré-Mauroux (2019)."""
 
+import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from slm_lab.agent.evolution.nes.search import Search, block_sizes, population_s
 from slm_lab.agent.evolution.nes.settings import NESSettings
 from slm_lab.compute.memory import require_memory
 from slm_lab.space.rows import Columns
-from slm_lab.spec.errors import SpecError, under
+from slm_lab.spec.errors import SpecError, show, under
+from slm_lab.storage.state import restore
 
 _MATRIX_COPIES = 3  # at once, while a covariance grows or is saved
 _CANDIDATE_COPIES = 4  # the noise, the steps, and two while they are joined and added to the mean
@@ -54,6 +57,15 @@ class NES(Evolution):
         layers = layer_sizes(self.settings, inputs, self.context.actions)
         self.search = Search(self.settings, layers, self.context.rng("search"), self.champion["weights"][0])
 
+    def take_population(self, attributes: dict[str, Any], settings: dict[str, Any]) -> None:
+        """The search distribution and the dictionary go on. Candidates are drawn anew, from this run's seed."""
+        for key in ("strategy", "variant", "hid_layers", "recurrent"):
+            if settings[key] != getattr(self.settings, key):
+                raise SpecError(f"the saved population evolved with algorithm.{key} = {show(settings[key])}. Set that.")
+        self.coding = {name: array.copy() for name, array in attributes["coding"].items()}
+        restore(self.search.blocks, copy.deepcopy(attributes["search"]["blocks"]))
+        self.search.draw()
+
     def begin(self, states: Sequence[np.ndarray]) -> None:
         if (compressor := self._compressor) and not self.context.agent.init_from:
             screens, tasks, none = np.stack(states), np.arange(len(states)), self.coding["backgrounds"][:0]
@@ -78,7 +90,8 @@ class NES(Evolution):
             self.best_fitness = float(fitness[best])
             if self.settings.champion == "best":
                 self._crown(self.search.candidates[best])
-        self.latest = {"fitness_best": self.best_fitness, **self.search.statistics()}
+        self.latest = {"fitness_best": self.best_fitness, "episode_max": float(returns.max())}
+        self.latest |= self.search.statistics()
         self.latest |= {"population": len(fitness), "parameters": self.count_parameters()}
         self.search.tell(fitness)
         if self.settings.champion == "mean":

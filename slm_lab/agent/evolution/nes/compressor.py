@@ -21,7 +21,7 @@ class Compressor:
     """It holds nothing that changes. A dictionary is [centroid, row, column], and so are backgrounds."""
 
     def __init__(self, settings: CompressorSettings, states: StateCodec) -> None:
-        self.settings = settings
+        self.settings, self.repeats = settings, settings.coding == "paper"
         sources = _pixels(states)[:, :: settings.downsample[0], :: settings.downsample[1]]
         self.shape = (sources.shape[0] * sources.shape[1], sources.shape[2])  # stacked frames lie one under another
         self.size = math.prod(self.shape)
@@ -37,11 +37,11 @@ class Compressor:
 
     def encode(self, images: np.ndarray, dictionary: np.ndarray) -> np.ndarray:
         """A code of 0s and 1s for each image. The images are left holding what their codes do not account for."""
-        return _encode(images, dictionary.reshape(-1, self.size), *self.limits(len(dictionary)))
+        return _encode(images, dictionary.reshape(-1, self.size), *self.limits(len(dictionary)), self.repeats)
 
     def limits(self, centroids: int) -> tuple[int, float]:
-        """The most bits that a code sets, and the sum of a residual at which coding stops."""
-        most = min(self.settings.max_active or max(2, centroids // 3), centroids)
+        """The most picks in a code, and the sum of a residual at which coding stops."""
+        most = min(self.settings.max_active or max(1 if self.repeats else 2, centroids // 3), centroids)
         return most, self.settings.tolerance * self._white * self.size
 
     def first_dictionary(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -54,8 +54,9 @@ class Compressor:
         for image in images:
             if len(dictionary) >= self.settings.max_centroids:
                 break
-            residual = image[None].copy()
-            self.encode(residual, dictionary)
+            [code] = self.encode(image[None].copy(), dictionary)
+            explained = dictionary[code > 0].sum(0, dtype=np.int64).ravel()  # each once, however often it was picked
+            residual = np.maximum(image - explained, 0).astype(np.uint8)
             if residual.sum() >= self.settings.novelty * self._white * self.size:
                 dictionary = np.concatenate([dictionary, residual.reshape(1, *self.shape)])
         return dictionary
@@ -110,8 +111,8 @@ def _images(states: np.ndarray, rows: np.ndarray, sources: np.ndarray, backgroun
 
 
 @numba.njit(cache=True)
-def _encode(images: np.ndarray, centroids: np.ndarray, most: int, tolerance: float) -> np.ndarray:
-    """Take the nearest centroid not yet taken away from the residual, again and again.
+def _encode(images: np.ndarray, centroids: np.ndarray, most: int, tolerance: float, repeats: bool) -> np.ndarray:
+    """Take the nearest centroid away from the residual, again and again. Unless it `repeats`, each goes only once.
 
     A centroid's distance less the residual's sum only rises as the residual shrinks. So an old value of that `cost`
     is a lower bound, and only the lowest needs measuring again.
@@ -126,7 +127,9 @@ def _encode(images: np.ndarray, centroids: np.ndarray, most: int, tolerance: flo
             while measured[nearest] != pick:
                 cost[nearest], measured[nearest] = _distance(residual, centroids[nearest]) - left, pick
                 nearest = cost.argmin()
-            codes[index, nearest], cost[nearest] = 1, _TAKEN
+            codes[index, nearest] = 1
+            if not repeats:
+                cost[nearest] = _TAKEN
             left = _subtract(residual, centroids[nearest])
             if left <= tolerance:
                 break

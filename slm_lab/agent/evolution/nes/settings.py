@@ -21,8 +21,10 @@ class CompressorSettings(Settings):
     """The first centroid is this much of the reset screen, and the rest uniform noise."""
     tolerance: Fraction = 0.005
     """Coding stops once what is left of a screen has no more than this mean, where white is 1."""
+    coding: Literal["distinct", "paper"] = "distinct"
+    """Whether each pick of a code is another centroid, or as in the paper's own code may be the same one again."""
     max_active: Count | None = None
-    """The most bits that a code sets. By default a third of the dictionary, but at least 2."""
+    """The most picks in a code. By default a third of the dictionary, but at least 2, or with `paper` coding 1."""
     novelty: Annotated[Fraction, Field(gt=0)] = 0.005
     """What a code leaves of a sampled screen becomes a centroid if its mean is at least this."""
     max_centroids: Count = 150

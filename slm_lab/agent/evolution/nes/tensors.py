@@ -58,6 +58,7 @@ class _Coder(nn.Module):
             torch.tensor(champion[name].reshape(-1, compressor.size)).double() for name in ("dictionary", "backgrounds")
         )
         self._most, self._tolerance = compressor.limits(len(self._centroids))
+        self._repeats = compressor.repeats
 
     def forward(self, features: Tensor) -> Tensor:
         channels = (features * self._divisor).round()[:, self._sources]
@@ -67,7 +68,8 @@ class _Coder(nn.Module):
         indices, is_open = torch.arange(len(self._centroids)), residual[:, :1] >= 0
         code = (indices < 0) & is_open
         for _ in range(self._most):
-            nearest = _distances(residual, self._centroids).masked_fill(code, torch.inf).argmin(1)
+            distances = _distances(residual, self._centroids)
+            nearest = (distances if self._repeats else distances.masked_fill(code, torch.inf)).argmin(1)
             code = code | ((indices == nearest[:, None]) & is_open)
             residual = (residual - self._centroids[nearest]).clamp(min=0)
             is_open = is_open & (residual.sum(1, keepdim=True) > self._tolerance)

@@ -53,16 +53,27 @@ class TPG(Evolution):
 
     def descend(self) -> None:
         """The champion's graph joins the random teams of the first generation."""
-        if tuple(self.champion["registers"]) != self.machine.registers:
-            raise SpecError("the saved champion evolved for actions of other sizes too. Use that run's environments.")
+        self._require_same_registers()
         self._found(self.machine.unpack(self.champion), self.champion["roots"].tolist())
 
+    def take_population(self, attributes: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Every team is scored anew, since the environments may be others."""
+        self._require_same_registers()
+        self._start_with(Graph.of(attributes["graph"]), attributes["rivals"].tolist())
+
+    def _require_same_registers(self) -> None:
+        if tuple(self.champion["registers"]) != self.machine.registers:
+            raise SpecError("the saved champion evolved for actions of other sizes too. Use that run's environments.")
+
     def _found(self, inherited: Graph, roots: Sequence[int] = ()) -> None:
-        self.graph = Breeder(self.settings, self.machine, inherited, self.rng).found()
-        teams, tasks = self.graph.teams, len(self.context.envs)
+        graph = Breeder(self.settings, self.machine, inherited, self.rng).found()
+        self._start_with(graph, [*roots, *range(inherited.teams, graph.teams)])
+
+    def _start_with(self, graph: Graph, rivals: Sequence[int]) -> None:
+        self.graph, teams, tasks = graph, graph.teams, len(self.context.envs)
         self.scores, self.spread = np.zeros((2, teams, tasks))  # each team's mean, and its squared deviations from it
         self.scorings = np.zeros(teams, np.int64)
-        self.rivals = np.array([*roots, *range(inherited.teams, teams)])  # the roots and the elites
+        self.rivals = np.array(rivals)  # the roots and the elites
         self.candidates = self.rivals.copy()  # those of them that are not skipped
 
     def count_candidates(self) -> int:
