@@ -42,6 +42,7 @@ class Context:
     overlaps: bool = False  # whether a learner with a replay is to train while its environments step
     steps: type[Steps] = Steps  # how its updates run: at once, or in turn with those of the agent's other learners
     is_playback: bool = False  # whether it is built only to take a saved policy
+    is_sketch: bool = False  # whether it never plays, so that one body's learner can stand for those of its group
 
     @classmethod
     def empty(cls) -> "Context":

@@ -15,7 +15,8 @@ from slm_lab.experiment.runs.extraction import extract, extract_agents, has_seat
 from slm_lab.experiment.runs.footprint import Footprint, sessions_at_once
 from slm_lab.experiment.runs.matches import Match, rate
 from slm_lab.experiment.runs.playback import Playback, playback_of
-from slm_lab.experiment.runs.trial import Session, Trial
+from slm_lab.experiment.runs.trial import Trial
+from slm_lab.experiment.session.session import BaseSession
 from slm_lab.rollout.policy import load_policy
 from slm_lab.spec.credentials import find_credentials, masked
 from slm_lab.spec.errors import SpecError
@@ -85,7 +86,7 @@ def _check(request: Request) -> dict[str, Any]:
         plan = Plan(spec)
         search = {"search": {"trials": plan.trials, "parameters": [parameter.name for parameter in plan.parameters]}}
         sessions = plan.sessions
-    with closing(Session(spec.replace(search={}))) as session, spec.explaining():
+    with closing(BaseSession(spec.replace(search={}), is_sketch=True)) as session, spec.explaining():
         sessions_at_once(session.spec, sessions, Footprint.of(session))
         return printing.inspect(session) | search
 

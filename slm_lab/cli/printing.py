@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from slm_lab.experiment.assembly.resolve import learner_rows
-from slm_lab.experiment.runs.trial import Session
 from slm_lab.experiment.session.progress import MAX_BODIES
+from slm_lab.experiment.session.session import BaseSession
 from slm_lab.space.logs import SUCCESS
 
 _MOST_GROUPS = 200
 
 
-def inspect(session: Session) -> dict[str, Any]:
+def inspect(session: BaseSession) -> dict[str, Any]:
     """What a spec builds."""
     spec = session.spec
     one_line = cache(lambda codec: " ".join(str(codec.space).split()))

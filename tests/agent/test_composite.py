@@ -10,6 +10,8 @@ import slm_lab
 from slm_lab.agent.composite.base import by_label
 from slm_lab.agent.composite.batching import Batcher
 from slm_lab.agent.training.trainer import Trainer
+from slm_lab.cli.printing import inspect
+from slm_lab.experiment.session.session import BaseSession
 from slm_lab.spec.settings import with_defaults
 from tests.support import LEARNERS, advance, algorithm_of, blocks, game, play, session_of
 
@@ -239,3 +241,13 @@ def test_a_new_run_starts_from_anothers_weights_if_they_fit(trained):
     ]:
         with pytest.raises(slm_lab.SpecError, match=problem):
             start(**keys)
+
+
+def test_a_sketch_builds_one_learner_for_a_group_and_describes_the_whole():
+    spec = slm_lab.Spec.parse(blocks("PPO", agent={"share_weights": False}, body={"num": 5}))
+    sketch, whole = (BaseSession(spec, is_sketch=is_sketch) for is_sketch in (True, False))
+    assert (len(algorithm_of(sketch).members), len(algorithm_of(whole).members)) == (1, 5)
+    assert inspect(sketch) == inspect(whole)
+    assert inspect(sketch)["agents"][0]["parameters"] == sum(
+        tensor.numel() for tensor in algorithm_of(whole).parameters()
+    )

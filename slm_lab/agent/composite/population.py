@@ -120,6 +120,9 @@ class Population(Composite):
             cohort, place = like[0], index % len(like[0].members)
         return _label(cohort.group, place), cohort.members[place]
 
+    def count_parameters(self) -> int:
+        return sum(len(cohort.members) * cohort.members[0].count_parameters() for cohort in self._cohorts.values())
+
     def add_group(self, group: Group) -> None:
         self.context.groups.append(group)
         self._add_cohort(group)
@@ -195,7 +198,9 @@ class Population(Composite):
         bodies = len(group.slots)
         members = [self._new_member(group, 0, -1)]
         require_trainable(members[0].count_parameters() * bodies, "share_weights")
-        members += [self._new_member(group, index, -1) for index in range(1, bodies)]
+        members += [
+            members[0] if self.context.is_sketch else self._new_member(group, index, -1) for index in range(1, bodies)
+        ]
         pending = PendingTransitions(bodies, group.copies, members[0].trainer.largest_block())
         pending.needed[:] = members[0].trainer.pace.missing_transitions()
         kind = group.e, self.context.task_of(group), group.copies, bodies

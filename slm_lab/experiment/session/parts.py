@@ -54,7 +54,8 @@ _MOST_WAITING_PROCESSES = 64
 class SessionParts:
     """All that a session holds, but for its driver.
 
-    With `idle_envs`, the session's own environments only lend their spaces and clocks, and others play.
+    With `idle_envs`, the session's own environments only lend their spaces and clocks, and others play. One that
+    `is_sketch` is built only to be looked at, and never plays.
     """
 
     saved = ("clocks", "aeb_space", "agents", "loop", "compiler", "leagues")  # in this order: agents read the clocks
@@ -67,7 +68,9 @@ class SessionParts:
         processes: int | None = None,
         starts: Starts | None = None,
         idle_envs: bool = False,
+        is_sketch: bool = False,
     ) -> None:
+        self._is_sketch = is_sketch
         self.index, self.dev, self.seed = index, dev, session_seed(spec, index)
         self.is_handed_out = processes is not None  # by a trial, which decides where work runs
         self.processes = processes or spec.meta.workers or usable_cores()
@@ -247,7 +250,7 @@ class SessionParts:
                 self.starts[f"{a}.dataset"] = {"steps": sum(recording.steps for recording in recordings)}
             recorded = self.starts.get(f"{a}.dataset", {}).get("steps", 0)
             context = Context(timed, agent, groups, envs, clocks, self.seed, self.compiler, recorded=recorded)
-            context = replace(context, format=self.meta.format, overlaps=self.meta.overlaps)
+            context = replace(context, format=self.meta.format, overlaps=self.meta.overlaps, is_sketch=self._is_sketch)
             with seeded_globals(derive_seed(self.seed, "weights", a)):
                 algorithm = build_algorithm(context)
             if recordings:

@@ -46,6 +46,7 @@ class BaseSession(SessionParts):
         processes: int | None = None,
         starts: Starts | None = None,
         in_search: bool = False,
+        is_sketch: bool = False,
     ) -> None:
         require_spec(spec)
         show_warnings_once()
@@ -57,7 +58,7 @@ class BaseSession(SessionParts):
         kind = driver_for(spec)
         with spec.explaining(), ExitStack() as on_failure:
             spec = kind.prepare(with_seed(spec.replace(meta=spec.meta.replace(**_FOR_DEV if dev else {}))))
-            super().__init__(spec, index, dev, processes, starts, kind.plays_elsewhere)
+            super().__init__(spec, index, dev, processes, starts, kind.plays_elsewhere, is_sketch)
             on_failure.callback(self.close)
             self.driver = kind(self)
             for place, callback in enumerate(self.meta.callbacks):
