@@ -7,19 +7,23 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # It asks for Python 3.12, but runs on 3.11 too.
 TORCHARC := pip install --quiet --no-deps --ignore-requires-python torcharc==2.1.2
 
-.PHONY: run test lint pytest setup bench lowest
+.PHONY: run test lint docs pytest setup bench lowest
 
 run: $(VENV)/.base
 	$(BIN)/python run_lab.py spec/demo.json ppo_cartpole train
 
 test: $(VENV)/.all
-	$(MAKE) --no-print-directory --jobs 2 lint pytest
+	$(MAKE) --no-print-directory --jobs 2 pytest lint docs
 
 lint: $(VENV)/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, in site/. A broken link fails the build. Its search needs a server: .venv/bin/mkdocs serve
+docs: $(VENV)/.all
+	$(BIN)/mkdocs build
 
 pytest: $(VENV)/.all
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
