@@ -29,7 +29,7 @@ class ReportFiles:
             for path in (self._folder / name for name in self._files):
                 if path.is_dir() or (path.exists() and checksum(path.read_bytes()) not in known):
                     raise SpecError(
-                        f"{path} is no file of an earlier report, and is never overwritten. Choose another --out."
+                        f"{path} was not written by a report, and is never overwritten. Choose another --out."
                     )
             write_atomically(
                 self._folder / _LIST, json.dumps(sorted({*known, *map(checksum, self._files.values())})).encode()

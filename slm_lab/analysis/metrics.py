@@ -1,6 +1,6 @@
 """The formulas. One that is undefined for its input gives NaN.
 
-A strength is an evaluation's return less that of random play. The unit of every interval is the seed.
+A strength is an evaluation's return minus that of random play. The unit of every interval is the seed.
 """
 
 import math
@@ -22,7 +22,7 @@ def efficiency(strengths: ArrayLike, times: ArrayLike) -> float:
 
 
 def stability(strengths: ArrayLike) -> float:
-    """1 less the share of strength lost from one evaluation to the next."""
+    """1 minus the share of strength lost from one evaluation to the next."""
     s = np.asarray(strengths, float)
     return 1 - _share(-np.minimum(np.diff(s), 0).sum(), s[:-1].sum())
 

@@ -66,7 +66,7 @@ def counted(count: int, one: str, many: str = "") -> str:
 
 
 def clipped(text: str, length: int) -> str:
-    """Without its middle, since both ends of a dotted path tell."""
+    """Shorten a text by cutting out its middle, since both ends of a dotted path matter."""
     return text if len(text) <= length else f"{text[: (length - 1) // 2]}…{text[-(length // 2) :]}"
 
 

@@ -33,9 +33,11 @@ log = logging.getLogger(__name__)
 
 
 def write_report(run: str | Path, others: Sequence[str | Path] = (), out: str | Path | None = None) -> Path:
-    """Write `report.html`, `graph/`, `curves.csv` and `metrics.csv` into `out`, or the run; return the first's path.
+    """Write a run's report, compare the run with any `others` in it, and return the path of `report.html`.
 
-    Where a search or the `others` span environments, it writes `comparison.csv`, `comparison.tex` and `aggregate.csv`.
+    The page goes into the run folder or into `out`, with `graph/`, `curves.csv` and `metrics.csv`. If a search or the
+    `others` cover several environments, there are also `comparison.csv`, `comparison.tex` and `aggregate.csv`.
+
     A plot or section that fails is logged and left out. A folder that is not a run raises SpecError, and so does
     an `out` in which a file of the user's own would be overwritten.
     """
@@ -114,7 +116,7 @@ def _optional(part: str) -> Iterator[None]:
     try:
         yield
     except Exception:  # the results are safe, and one broken part must not cost the reader the rest
-        log.warning("The report is without its %s.", part, exc_info=True)
+        log.warning("The report leaves out its %s, because of this error:", part, exc_info=True)
 
 
 def _as_csv(table: pd.DataFrame) -> bytes:

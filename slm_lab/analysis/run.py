@@ -63,18 +63,18 @@ class Run:
 
     @cached_property
     def headline(self) -> list[Entry]:
-        """Those of the `trial_sessions` that have not failed, if there are any."""
+        """The sessions that the report's scores come from: the `trial_sessions` that have not failed, if any."""
         return [entry for entry in self.trial_sessions if not has_failed(entry)] or self.trial_sessions
 
     @cached_property
     def trial_sessions(self) -> list[Entry]:
-        """Fresh seeds where there are any: the seeds on which a trial won flatter it."""
+        """The trial's sessions on fresh seeds, if any. Its scores on the seeds that won it the search are too high."""
         of_trial = [entry for entry in self.sessions if entry["trial"] == self.trial]
         return [entry for entry in of_trial if entry.get("confirmation")] or of_trial
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:
-        """Of every trial and session."""
+        """The evaluation rows of every trial and session."""
         columns = ["episodes", "total_reward", "opt_step"]
         rows = self._read_sessions("eval", self.sessions, columns)
         columns += [name for name in LIFE_COLUMNS if name in rows and "policy_score" in rows]
@@ -126,7 +126,7 @@ class Run:
         return select(self.headline_scores, *aeb).groupby("session")["eval_return"].mean().dropna().to_numpy()
 
     def random_return(self, *aeb: int) -> float:
-        """NaN where it was not measured."""
+        """The return of random play, or NaN if it was not measured."""
         rows = select(self.baselines, *aeb)
         return float(rows["random_return"][rows["trial"] == self.trial].mean())
 
@@ -147,7 +147,7 @@ class Run:
 
     @cached_property
     def _fingerprints(self) -> dict[int, dict[int, str]]:
-        """They tell apart environments that were given from Python under one name. They are by trial, and by `e`."""
+        """Checksums, by trial and `e`, that tell apart environments passed from Python under the same name."""
         return {
             entry["trial"]: dict(enumerate(entry["fingerprints"])) for entry in self.sessions if "fingerprints" in entry
         }

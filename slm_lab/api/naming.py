@@ -1,4 +1,4 @@
-"""Putting what a program gives (classes, functions and instances) into a spec's terms."""
+"""Turning the classes, functions and instances that a program passes into names that a spec can hold."""
 
 import os
 import sys
@@ -13,13 +13,13 @@ from slm_lab.spec.given import GIVEN
 
 
 class Naming:
-    """`objects` has all that it has named and that no module holds, by reference."""
+    """Gives objects names. `objects` maps a name to its object, for each object that cannot be imported."""
 
     def __init__(self, objects: Mapping[str, Any] | None = None) -> None:
         self.objects = dict(objects or {})
 
     def reference(self, value: Any, fallback: str) -> str:
-        """`module:name` where that finds this very object, so that the command line can open the run too."""
+        """The object's `module:name`, which the command line can use too, or else a new name kept in `objects`."""
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", fallback)
         if module and getattr(sys.modules.get(module), name, None) is value:
             return f"{module}:{name}"
@@ -55,7 +55,7 @@ class Naming:
         ]
 
     def search_block(self, search: Mapping[str, Any]) -> dict[str, Any]:
-        """A listed value may be a class, or a function that makes an environment."""
+        """The block, with a name in place of each class or function that it lists as a value to try."""
         return {
             key: [self.reference(value, "env") if callable(value) else value for value in values]
             if isinstance(values, list | tuple)
@@ -64,7 +64,7 @@ class Naming:
         }
 
     def with_names(self, value: Any, functions_too: bool = False) -> Any:
-        """A block in which each class has given way to its reference. Arguments in `kwargs` stay as they are."""
+        """A copy of a block with each class replaced by its name. Arguments in `kwargs` stay as they are."""
         if isinstance(value, Mapping):
             return {
                 key: item if key == "kwargs" else self.with_names(item, key == "function")
@@ -78,7 +78,7 @@ class Naming:
         return self.reference(value, "function") if is_named else value
 
     def overrides(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A class or a function may stand for its name, and a run for its folder."""
+        """The overrides, with names in place of classes and functions, and folders in place of runs."""
         return {
             path: self.with_names(value, True)
             if path.startswith(("agent", "meta")) or path.endswith("wrappers")
@@ -92,7 +92,7 @@ def is_instance(env: Any) -> bool:
 
 
 def maker_of(env: Any) -> Any:
-    """A class or a function as it is. An instance is lent: the lab plays it, and never closes it."""
+    """A callable that makes the environment. An instance is wrapped so that the lab cannot close it."""
     if not is_instance(env):
         return env
     lent = env

@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 
 
 class TrainedRun:
-    """A run folder, together with whatever its spec cannot hold.
+    """What `train` and `open_run` return: the run folder `out`, with any Python objects that its spec cannot record.
 
-    `score` is that of the last policy, as in the report. `policy` and `evaluate` use the best, as `load_policy` does.
+    `score` is the score of the last policy, as in the report. `policy`, `evaluate` and `export` use the best policy.
     """
 
     def __init__(self, out: Path, objects: Mapping[str, Any], arguments: Mapping[str, Any], trust: bool) -> None:
-        """`objects` are those that its spec refers to. `arguments` are overrides, for the keys that it lacks."""
+        """`objects` maps the spec's references to Python objects. `arguments` overrides its unrecorded values."""
         self.out = out.absolute()
         self._objects, self._arguments, self._trust = dict(objects), dict(arguments), trust
 
@@ -47,14 +47,14 @@ class TrainedRun:
 
     @property
     def score(self) -> float:
-        """The return of the last evaluation, as the interquartile mean across seeds. Of a search, the winner's."""
+        """The last evaluation's return, as the interquartile mean across seeds. A search gives its winner's."""
         if len(self._saved.best_trials) > 1:
             return float(self.summary["search"].get("best_value", "nan"))
         return interquartile_mean([entry["score"] for entry in self._saved.headline() if entry["score"] is not None])
 
     @property
     def best_score(self) -> float:
-        """The return for which `policy` was kept. It is the highest of several, and so may be a little high."""
+        """The evaluation return of `policy`. As the highest of several evaluations, it may be a little too high."""
         entry = self._saved.best_session()
         return float(pydash.get(entry, "best.score", entry["score"]))
 
@@ -72,7 +72,7 @@ class TrainedRun:
         return self.load_policy()
 
     def load_policy(self, **picks: Any) -> Policy:
-        """Another policy, picked as for `slm_lab.load_policy`: `checkpoint="last"`, or `session=1`."""
+        """Load another policy of the run. It takes the keywords of `slm_lab.load_policy`, such as `session=1`."""
         with giving(self._objects):
             return load_policy(self.out, trust=self._trust, **picks)
 
@@ -87,7 +87,17 @@ class TrainedRun:
         trial: int | None = None,
         session: int | None = None,
     ) -> "pd.DataFrame":
-        """Play `policy` in evaluation's environment, or in `env`. There is a row for each episode of each body."""
+        """Play `policy` on fresh episodes, and return a row for each episode of each body.
+
+        Args:
+            env: The environment, in any form that `train` takes. By default it is the one that the run evaluates on.
+            episodes: How many episodes each body plays.
+            seed: The seed of the episodes.
+            sample: Whether to draw actions from the policy. By default it acts as in the run's evaluations.
+            checkpoint: `"best"` or `"last"`.
+            trial: The trial of a search. By default it is the winner.
+            session: The number of the seed. By default it is the best.
+        """
         import pandas as pd
 
         if episodes < 1:
@@ -105,7 +115,7 @@ class TrainedRun:
         return table.drop(columns=["a", "e", "b"]) if len(entry["bodies"]) == 1 else table
 
     def resume(self, frames: float | None = None, *, overrides: Mapping[str, Any] | None = None) -> Self:
-        """Go on from the latest checkpoint, to the run's budget or to `frames` in all."""
+        """Continue training from the latest checkpoint, up to the run's budget or to a new total of `frames`."""
         naming, kind = Naming(self._objects), experiment_class() if self._saved.is_search else Trial
         changes = self._arguments | ({} if frames is None else {"env.max_frame": frames}) | naming.overrides(overrides)
         self._objects = naming.objects
@@ -115,7 +125,7 @@ class TrainedRun:
         return self
 
     def export(self, out: str | Path | None = None) -> list[Path]:
-        """Write `policy` as ONNX, by default into the run's `export` folder."""
+        """Write `policy` as ONNX, by default into the run's `export` folder, and return the files' paths."""
         from slm_lab.experiment.runs.exporting import export
 
         with giving(self._objects):
@@ -157,9 +167,12 @@ def open_run(
     callbacks: Any = (),
     trust: bool = False,
 ) -> TrainedRun:
-    """The run in a folder. What was given to `train` as an object, and is needed, must be given again here.
+    """Open the run in a folder, or with `"latest"` the run that trained last.
 
-    With `trust`, a run from elsewhere may name code of its own.
+    A run cannot record a lambda, an instance or a DataFrame. If you passed one to `train` as `env`, `eval_env`,
+    `algorithm` or `callbacks`, pass it again here. `policy` needs no environment, and `resume` needs everything.
+
+    With `trust`, someone else's run may call the code that its spec names.
     """
     path = SavedRun(folder).path
     blocks: dict[str, Any] = next(iter(read_spec_file(path / "spec.json", recorded=True).values()), {})
@@ -187,7 +200,7 @@ def open_run(
 
 
 def experiment_class() -> Any:
-    """It is imported on demand, as Optuna is slow to load. In a notebook, that asks for widgets which go unused."""
+    """Import `Experiment` on demand, as Optuna is slow to load, and hide Optuna's warning about notebook widgets."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")
         from slm_lab.experiment.runs.search.experiment import Experiment
@@ -206,13 +219,13 @@ def carry_out(work: Any, display: Display) -> Path:
 
 
 def held_out_keys(block: dict[str, Any]) -> dict[str, Any]:
-    """For `env.eval`. A block that names an environment takes none of training's arguments."""
+    """An `env` block as `env.eval`. If it names an environment, that takes none of training's arguments."""
     keys = {key: value for key, value in block.items() if key not in ("kind", "max_frame")}
     return keys | ({WHOLE: True} if "name" in block else {})
 
 
 def unrecorded_arguments(envs: Sequence[EnvSettings]) -> dict[str, Any]:
-    """Overrides for those keys of some environments that hold what a recorded spec cannot, such as a DataFrame."""
+    """Overrides that give again the environments' arguments that `spec.json` cannot record, such as a DataFrame."""
     overrides = {}
     for e, env in enumerate(envs):
         wrappers = [{"name": wrapper.name, "kwargs": wrapper.kwargs} for wrapper in getattr(env, "wrappers", ())]

@@ -1,4 +1,4 @@
-"""`slm_lab.train`: a thin door onto specs, trials and searches."""
+"""`slm_lab.train`, which builds a spec from its arguments and runs it as a trial or a search."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,17 +32,26 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     **unknown: object,
 ) -> TrainedRun:
-    """Train for a budget of `frames`, and return the run.
+    """Train an agent, write its run folder, and return the run.
 
-    `env` and `eval_env` are each an id, a class, a function that makes an environment, an instance, or an `env` block.
-    `algorithm` is a name, a class or a block. `seeds` is how many to train. With a `search` block it searches.
-    `overrides` sets any other keys of the spec, as in `{"agent.net.hid_layers": [128, 128]}`.
+    Args:
+        env: An id, a class, a function that makes an environment, an instance, or a spec's `env` block.
+        algorithm: A name, a class, an `algorithm` block or a whole `agent` block.
+        frames: The budget: environment steps, summed over all copies of the environment.
+        seed: The source of all randomness. By default the lab draws one, and records it.
+        seeds: How many seeds to train.
+        eval_env: A held-out environment to score on, in any of the forms of `env`.
+        callbacks: Callbacks, as instances, classes, names or blocks.
+        search: A spec's `search` block. The run is then a search.
+        out: The run folder. By default it is a new folder in `data/`.
+        overrides: Any other keys of the spec by their paths, as in `{"agent.net.hid_layers": [128, 128]}`.
+        **unknown: Any other keyword is an error, whose message suggests what to write instead.
     """
     for name in unknown:
         advice = f"{lab_key_advice(name)} Set it in overrides." if lab_key_advice(name) else suggest(name, _KEYWORDS)
         raise TypeError(f"train takes no argument {show(name)}. {advice}")
     if not isinstance(seeds, int | None):
-        raise SpecError(f"seeds is how many to train, and not {show(seeds)}. They all follow from seed.")
+        raise SpecError(f"seeds is how many seeds to train, got {show(seeds)}. They are all derived from seed=.")
     if out:
         check_free(Path(out).expanduser())
     naming = Naming()

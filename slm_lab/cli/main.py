@@ -50,12 +50,13 @@ def run(
     session: Annotated[int | None, _number("Pick a session. Default: the best, or for eval all.")] = None,
     agent: Annotated[int | None, _number("Pick an agent.")] = None,
     checkpoint: Annotated[
-        str | None, typer.Option(metavar="WHICH", help="best or last. To resume past a damaged one: previous.")
+        str | None,
+        typer.Option(metavar="WHICH", help="The policy: best or last. For train@RUN: previous, to skip a damaged one."),
     ] = None,
     episodes: Annotated[int | None, _number("Episodes to score, show or extract.", least=1)] = None,
     frames: Annotated[int | None, _number("Steps to extract, in place of --episodes.", least=1)] = None,
     policy: Annotated[Path | None, typer.Option(metavar="FILE", help="Extract with an .onnx or .keras model.")] = None,
-    seed: Annotated[int | None, _number("The seed of those episodes.")] = None,
+    seed: Annotated[int | None, _number("The seed of the episodes to score, show or extract.")] = None,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Record into a .gif or an .mp4.")] = None,
     others: Annotated[
         list[str] | None,
@@ -68,9 +69,7 @@ def run(
     seat: Annotated[
         str | None, typer.Option(metavar="NAME", help="The seat that you play. Default: the first.")
     ] = None,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Let a run from elsewhere call the code that it names.")
-    ] = False,
+    trust: Annotated[bool, typer.Option("--trust", help="Let someone else's run call the code that it names.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the summary, and nothing else, on standard output.")
     ] = False,
@@ -83,7 +82,7 @@ def run(
     \b
     Modes:
       train        train meta.max_session seeds; train@RUN resumes
-      dev          train one seed eagerly, rendered and verbose
+      dev          train one seed without compiling, shown and with every logged row
       search       search hyperparameters; search@RUN resumes
       check        validate the spec and show what it builds; train and write nothing
       eval@RUN     score saved policies on fresh episodes

@@ -61,7 +61,7 @@ def _ask(prompt: str, answers: dict[str, int]) -> str:
             raise RunError("the input ended before the game did")
         if line.strip() in answers:
             return line.strip()
-        _say(f"{show(line.strip())} is no legal move.")
+        _say(f"{show(line.strip())} is not a legal move.")
 
 
 def _picture(observation: Any, actions: int) -> str:

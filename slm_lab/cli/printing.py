@@ -158,7 +158,9 @@ def _other_checkpoint(entry: dict[str, Any]) -> list[str]:
     if "checkpoint" not in entry:
         return [f"  That is the last policy. The best, from frame {best['frame']:,}, scored {best['score']:.1f}."]
     if entry["checkpoint"] == "best" and entry.get("last_score") is not None:
-        return [f"  The report's return, {entry['last_score']:.1f}, is the last policy's: --checkpoint last."]
+        return [
+            f"  The report's return, {entry['last_score']:.1f}, is the last policy's. Pick it with --checkpoint last."
+        ]
     return []
 
 

@@ -29,7 +29,11 @@ def _name(body: BodyProgress) -> str:
 
 
 class Display(logging.Handler):
-    """Shows the lab's notices, and all the sessions that are running. A thread draws, so that the loop does not."""
+    """Shows the lab's notices and the progress of all running sessions, on a terminal or in a notebook.
+
+    Use it as `with Display() as display: trial.run(display.watch)`. With `verbose`, it prints every logged row.
+    A thread does the drawing, so training does not wait for it.
+    """
 
     def __init__(self, verbose: bool = False) -> None:
         super().__init__()
@@ -65,6 +69,7 @@ class Display(logging.Handler):
             self._told.add(text)
 
     def watch(self, job: Job, update: Update) -> None:
+        """Show a session's progress. Pass this method to `Trial.run` or `Experiment.run`."""
         title = job.title
         running = {
             running: progress

@@ -55,14 +55,14 @@ class Request:
         if options["episodes"] and options["frames"]:
             raise SpecError("give --episodes or --frames, and not both")
         if options["policy"] and any(options[name] is not None for name in ("session", "agent", "checkpoint")):
-            raise SpecError("--policy takes the place of the run's own, so there is none to pick")
+            raise SpecError("--policy replaces the run's policy, so leave out --session, --agent and --checkpoint")
         allowed = ("previous",) if self.mode == "train" else ("best", "last")
         if options["checkpoint"] not in (None, *allowed):
             raise SpecError(f"--checkpoint is {' or '.join(allowed)} here, not {show(options['checkpoint'])}")
         self.overrides = [(path, parse_value(text)) for path, text in split_assignments(options["set"] or [], "--set")]
         self.variables = dict(split_assignments(options["var"] or [], "--var"))
         if self.variables and not self.spec:
-            raise SpecError("a run's own spec has no variables left to fill. Use --set.")
+            raise SpecError("--var needs a spec file: a run's variables are already filled in. Use --set.")
         self.out: Path | None = options["out"] and options["out"].expanduser()
         self.options, self.trust = options, trust
 

@@ -29,7 +29,7 @@ class SpecError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, for a reason that the message gives in full."""
+    """A run cannot continue, as when the disk is full or an observation is NaN. The message gives the reason."""
 
 
 class MachineError(RunError):

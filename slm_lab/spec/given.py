@@ -14,7 +14,7 @@ _OBJECTS: ContextVar[Mapping[str, Any]] = ContextVar("given", default=MappingPro
 
 
 def given_objects() -> Mapping[str, Any]:
-    """By their references."""
+    """The objects that the program has given, by the references that the spec has for them."""
     return _OBJECTS.get()
 
 
@@ -28,7 +28,7 @@ def giving(objects: Mapping[str, Any]) -> Iterator[None]:
 
 
 def give_for_good(objects: Mapping[str, Any]) -> None:
-    """For a worker, which has been sent them."""
+    """Keep these objects for the rest of the process. A worker calls this with the objects that it was sent."""
     _OBJECTS.set({**given_objects(), **objects})
 
 

@@ -63,7 +63,9 @@ def import_object(reference: str) -> Any:
     module = import_user_module(module_name)
     if not hasattr(module, name):
         if module_name == "__main__":
-            advice = "Define it in this script or notebook first, or move it to a module and name that."
+            advice = (
+                "Define it in this script or notebook first. The command line needs it in a module, as module:Name."
+            )
             raise SpecError(f"the running program has no {show(name)}. {advice}")
         local_file, found = Path(f"{module_name}.py"), getattr(module, "__file__", None)
         if local_file.is_file() and not (found and local_file.samefile(found)):

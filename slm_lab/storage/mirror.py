@@ -31,7 +31,7 @@ class Mirror:
 
 
 def apply_changes(folder: Path, changes: Changes) -> None:
-    """A manifest arrives after what it needs, and goes before it, so the copy always holds a whole checkpoint."""
+    """Write a manifest after its parts, and delete it before them, so the copy always holds a whole checkpoint."""
     for name in sorted(
         changes, key=lambda name: (changes[name] is None, name.endswith(".json") != (changes[name] is None))
     ):

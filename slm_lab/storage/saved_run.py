@@ -82,7 +82,7 @@ class SavedRun:
         if trial is None and len(self.best_trials) > 1:
             names = self.summary["search"]["environments"]
             choices = ", ".join(f"{number} for {names[number % len(names)]}" for number in self.best_trials)
-            raise SpecError(f"{self.path} spans environments. Pick a trial. Its best settings have {choices}.")
+            raise SpecError(f"{self.path} spans environments, so pick a trial. The winner's trials are {choices}.")
         trial = self.best_trial if trial is None else trial
         if session is None and any(entry["trial"] == trial and not has_failed(entry) for entry in entries):
             entries = [entry for entry in entries if not has_failed(entry)]
@@ -94,7 +94,7 @@ class SavedRun:
         return entries
 
     def headline(self, trial: int | None = None) -> list[dict[str, Any]]:
-        """The entries that speak for a trial. Fresh seeds go first, as those on which it won a search flatter it."""
+        """The sessions that score a trial: those on fresh seeds if any, as a search's winner was partly lucky."""
         entries = self.sessions(trial)
         return [entry for entry in entries if entry.get("confirmation")] or entries
 
@@ -185,7 +185,7 @@ def _with_news(summary: dict[str, Any], run: Path) -> dict[str, Any]:
 
 
 def _latest() -> Path:
-    """The run that trained last. A copy has its original's time, and gives way to it."""
+    """The run that trained last. A copied folder has the same time as its original, and the original is chosen."""
     ranks = {}
     for folder, inner, files in os.walk(DATA):
         if "spec.json" in files and "summary.json" in files:
@@ -207,7 +207,10 @@ def _latest() -> Path:
 def load_run(
     run: str | Path, table: str = "eval", trial: int = 0, session: int = 0
 ) -> "dict[tuple[int, ...], pd.DataFrame]":
-    """One session's `train`, `eval` or `episodes` table from disk, as a DataFrame for each body's (a, e, b)."""
+    """Read one session's `train`, `eval` or `episodes` table from a run folder.
+
+    Returns a DataFrame for each body, by its `(a, e, b)`. With one agent in one environment, that is `(0, 0, 0)`.
+    """
     import pandas as pd
 
     if table not in TABLES:

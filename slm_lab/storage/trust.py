@@ -84,7 +84,7 @@ def _is_run(folder: Path) -> bool:
 
 def _actions(blocks: Any, run: Path, chosen: Container[str]) -> Iterator[tuple[tuple[Key, ...], str]]:
     if _asks_for_trust(blocks):
-        yield ("agent", "init_from"), "have another run trusted"
+        yield ("agent", "init_from"), "mark another run as trusted"
     is_search = isinstance(blocks, dict) and "spec_params" in blocks
     for path, text in named_strings(blocks):
         if text in chosen:
@@ -92,7 +92,7 @@ def _actions(blocks: Any, run: Path, chosen: Container[str]) -> Iterator[tuple[t
         keys = ".".join(map(str, path))
         anywhere = path[0] == "spec_params"  # such a value may be filled in under any key
         if is_search and re.search(r".\$\{\w|\$\{\w+\}.", text) and not re.fullmatch(r"ALE/\$\{\w+\}-v5", text):
-            yield path, "put a name together from parts"
+            yield path, "build a name from variables, which cannot be checked"
         if reads_variables(text):
             yield path, "read one of your environment variables"
         if "arc_file" in keys:
@@ -133,7 +133,7 @@ def _loading(module: str, name: str, run: Path) -> str:
         return ""  # there is no such module
     installed = bool(origins) and (_is_installed(origins[0]) or top == "slm_lab")
     if installed and not _is_for_environments(top):
-        return f"import {module}, which is no package of environments"
+        return f"import {module}, which is not a package of environments"
     if (
         installed
         and module != top

@@ -157,7 +157,7 @@ def test_ratings_recover_known_strengths():
 def test_a_person_is_offered_only_legal_moves(tmp_path):
     entry_of(spec_of("Random", TICTACTOE, 20) | {"agent": scripted("first_free")}, tmp_path)
     done = CliRunner().invoke(app, [f"play@{tmp_path}", "--seat", "player_2"], input="0\nx\n2\n4\n6\n")
-    assert "choose from 1 2 3 4 5 6 7 8" in done.output and '"0" is no legal move' in done.output
+    assert "choose from 1 2 3 4 5 6 7 8" in done.output and '"0" is not a legal move' in done.output
     assert "O O X\nO X 5\nX 7 8" in done.output and "You won 1, drew 0 and lost 0." in done.output
 
 

@@ -44,7 +44,7 @@ class Side:
 
 
 def comparison(run: Run, others: Sequence[Run], is_all: bool) -> Iterator[Block]:
-    """If this `is_all` that compares the runs, it names those that it leaves out."""
+    """`is_all` means that no other section compares the runs, so this one names any run that it cannot compare."""
     if not others:
         return
     contests = _contests(run, others)
@@ -62,8 +62,8 @@ def comparison(run: Run, others: Sequence[Run], is_all: bool) -> Iterator[Block]
     seeds = min(len(side.run.scores(*side.pair)) for duel in duels for side in duel)
     yield Note(
         "The probability that a seed of this run has a higher latest return than a seed of the other, with ties "
-        f"counting half. An interval that includes 0.5 leaves the question open. One of no width means that "
-        f"every pair of seeds agreed, not that the answer is certain. {seed_caution(seeds)}"
+        f"counting half. An interval that includes 0.5 leaves the question open. An interval of no width means "
+        f"that every pair of seeds agreed, not that the answer is certain. {seed_caution(seeds)}"
     )
     if differing := sorted({key for side, other in duels for key in side.rules if side.rules[key] != other.rules[key]}):
         yield Note(f"The runs differ in {', '.join(differing)}, so the comparison may not be fair.", warning=True)

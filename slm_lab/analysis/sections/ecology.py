@@ -64,7 +64,7 @@ def population(run: Run, others: Sequence[Run]) -> Iterator[Block]:
         own = _lines(run, [])
         yield Plot("rules", "The figures of the world's own rules.", lambda: _draw(own, figures, 3))
     for other in (other for other in others if not is_ecology(other)):
-        yield Note(f"{other.path.resolve().name} is not compared: it is no ecology.", warning=True)
+        yield Note(f"{other.path.resolve().name} is not compared: it is not an ecology run.", warning=True)
 
 
 def rewards(run: Run, others: Sequence[Run]) -> Iterator[Block]:

@@ -12,7 +12,7 @@ MAX_SPEC_LENGTH = 50_000
 
 
 def remarks(run: Run, key: Literal["caveats", "diagnoses"]) -> Iterator[Block]:
-    """The first of each kind, with the sessions that have one of that kind."""
+    """One caveat or diagnosis of each kind, with the names of the sessions that have that kind."""
     by_kind: dict[str, list[Entry]] = {}
     for entry in run.sessions if run.spans_environments else run.headline:
         for kind in entry.get(key, {}):

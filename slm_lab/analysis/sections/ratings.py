@@ -23,7 +23,7 @@ def ratings(*folders: Path) -> Iterator[Block]:
     ]
     yield Table(["Player", "Rating", "95% interval"], rows)
     yield Note(
-        "Bradley–Terry ratings, with Random at 0. A lead of 400 means odds of 10 to 1. They date from the last rate@."
+        "Bradley–Terry ratings, with Random at 0. A lead of 400 means odds of 10 to 1. The last rate@RUN wrote them."
     )
     if len(history := rated.dropna(subset="frame").sort_values("frame")) > 1:
         yield Plot("ratings", "The rating of the agent's earlier selves, with its interval.", lambda: _draw(history))
@@ -34,7 +34,10 @@ def ratings(*folders: Path) -> Iterator[Block]:
         for place, (name, row) in enumerate(zip(order, scores.to_numpy(), strict=True), start=1)
     ]
     yield Table(["Player", *map(str, range(1, len(order) + 1))], cells)
-    yield Note("Each row's share of the points against each column. Ratings hide cycles, which show here.")
+    yield Note(
+        "Each row's share of the points against each column. This table shows cycles, such as A beats B beats C "
+        "beats A, which ratings hide."
+    )
 
 
 def _draw(history: pd.DataFrame) -> Figure:

@@ -95,7 +95,7 @@ def _tiles(run: Run, a: int, e: int) -> list[Tile]:
 
 
 def _best_score(run: Run) -> float | None:
-    """That of each seed's best policy, where that is not always its last."""
+    """The score of the seeds' best policies, or None if every seed's best policy is its last."""
     kept = [entry for entry in run.headline if "best" in entry]
     differs = any(entry["best"]["frame"] != entry["frames"] for entry in kept)
     return interquartile_mean([entry["best"]["score"] for entry in kept]) if differs else None

@@ -66,7 +66,7 @@ class View:
         return False
 
     def state_methods(self, holder: Any) -> StateMethods | None:
-        """Those by which an object gives its state, and takes it back."""
+        """The object's own methods for getting and setting its state, if it has them."""
         return users_state_methods(holder) if self.is_component(holder) else None
 
 
@@ -133,7 +133,7 @@ def keep_only(container: list[Any] | deque[Any] | dict[Any, Any], keys: list[Key
 
 
 def is_mutable(value: Any) -> bool:
-    """Of plain data."""
+    """Whether a piece of plain data can be changed in place."""
     if isinstance(value, (list, dict, set, deque, bytearray, np.ndarray, SimpleNamespace, *GENERATORS)):
         return True
     dataclass = getattr(type(value), "__dataclass_params__", None)
