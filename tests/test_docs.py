@@ -6,14 +6,17 @@ import re
 import runpy
 import shlex
 import sys
+from contextlib import closing
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import slm_lab
 from slm_lab.cli.main import app
+from slm_lab.experiment.session.diagnosis import Performance, diagnose
 from slm_lab.spec.settings import with_defaults
 from tests.resuming import finished, outcome, stop_at
 from tests.support import ROOT, run_cli, session_of
@@ -28,6 +31,37 @@ def fenced(page, language):
 def test_the_reference_is_current():
     render = runpy.run_path(str(DOCS / "make_reference.py"))["render"]
     assert (DOCS / "spec-reference.md").read_text() == render(), "run: python docs/make_reference.py"
+
+
+def test_the_python_reference_has_every_public_name():
+    assert sorted(re.findall(r"^::: slm_lab\.(\w+)$", (DOCS / "python-reference.md").read_text(), re.M)) == dir(slm_lab)
+
+
+def test_the_readme_example(tmp_path, monkeypatch, no_report):
+    monkeypatch.chdir(tmp_path)
+    [code] = fenced("../README.md", "python")
+    (tmp_path / "example.py").write_text(code.replace("50_000", "2000, seed=0"))
+    assert runpy.run_path("example.py")["action"] == 1  # the pole leans to the right
+
+
+def test_the_picture_has_the_bodies_of_its_spec():
+    [blocks] = json.loads(*fenced("aeb-space.md", "json")).values()
+    with closing(session_of(blocks)) as session:
+        built = [str(tuple(body.aeb)) for body in session.aeb_space.bodies]
+    assert sorted(re.findall(r"\(\d, \d, \d\)", (DOCS / "aeb-space.svg").read_text())) == sorted(built)
+
+
+def test_the_quoted_diagnosis_is_the_one_that_the_lab_gives():
+    kind, text = diagnose(Performance(0.0, np.zeros(10), 0.0, 0.0, has_collapsed=False), lambda: 0.0)
+    page = " ".join((DOCS / "not-learning.md").read_text().split())
+    assert text in page and f"| `{kind}` |" in page
+
+
+def test_the_yaml_example_is_the_json_one(tmp_path):
+    for language in ("json", "yaml"):
+        (tmp_path / f"mine.{language}").write_text(fenced("specs.md", language)[0])
+    from_json, from_yaml = (slm_lab.load_spec(path, "mine").to_json() for path in sorted(tmp_path.iterdir()))
+    assert from_json == from_yaml
 
 
 def test_the_extractor_example(tmp_path):
