@@ -106,7 +106,7 @@ def test_tables_that_are_missing_empty_or_cut_short(tmp_path):
 def test_a_plot_that_fails_is_left_out(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(learning, "draw_curve", None)
     page = report(write_run(tmp_path, [[1, 2]]))
-    assert "without its plot 'learning_curve'" in caplog.text
+    assert "leaves out its plot 'learning_curve'" in caplog.text
     assert (page.tiles["scores"][0], page.tags.count("img")) == ("2", 1)
     assert graphs(tmp_path) == ["training.pdf", "training.png"]
     caplog.clear()
