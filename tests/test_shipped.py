@@ -134,7 +134,7 @@ def test_every_mode(case, workers, tmp_path, monkeypatch, no_report):
     if algorithm != "Random" and agents[0].get("share_weights", True):
         cli(f"export@{run}")
         assert list((run / "export").glob("*.py" if algorithm == "TPG" else "*.onnx"))
-    if kind == "gymnasium" and len(envs) == 1 and "body" not in blocks:
-        assert "1 episodes" in cli(
+    if kind != "ecology" and len(envs) == 1 and "body" not in blocks:
+        assert ("1 episodes" if kind == "gymnasium" else "Dataset: ") in cli(
             f"extract@{run}", "--episodes", 1, "--set", "meta.workers=1", "--out", tmp_path / "data"
         )

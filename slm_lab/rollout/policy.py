@@ -126,7 +126,7 @@ class Policy:
             if self._info.masked:
                 source = {MASK: mask} if mask is not None else observation if group.states.has_mask else info or {}
                 if MASK not in source:
-                    raise RunError("this policy learned with an action mask. Pass the step's info, or mask=.")
+                    raise RunError("this policy learned with an action mask. Pass mask=, or an info that holds it.")
                 self._info.read(source, rows, 0)
             rows.due[:] = True
             if self._fresh:

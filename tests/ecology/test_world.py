@@ -207,6 +207,13 @@ def test_planting_never_removes_food(world):
     assert world.growth < 1 or world.food.all()
 
 
+def test_food_that_spoils_settles_at_growth_over_growth_and_decay():
+    world = World(Rules(width=100, height=100, initial_food_regen_prob=0.05, food_decay_prob=0.2), 0)
+    for _ in range(40):
+        world.plant()
+    assert world.food.mean() == pytest.approx(0.2, abs=0.015)
+
+
 @given(worlds())
 def test_a_step_removes_exactly_the_starved_and_never_reuses_an_id(world):
     before, lives = set(world.creatures["life"][world.living]), world.lives

@@ -78,7 +78,7 @@ def rewards(run: Run, others: Sequence[Run]) -> Iterator[Block]:
 
 def _figures_of_rules(run: Run) -> dict[str, str]:
     """They are the columns after the last of the world's own."""
-    columns = list(_census(run, run.headline[0])) if run.headline else []
+    columns = list(map(str, _census(run, run.headline[0]))) if run.headline else []
     return {name: name for name in columns[columns.index(_LAST_COLUMN) + 1 :]} if _LAST_COLUMN in columns else {}
 
 

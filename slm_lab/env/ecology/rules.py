@@ -30,6 +30,8 @@ class Rules(Settings):
     """The share of cells that start with food."""
     initial_food_regen_prob: Fraction = 1.0
     """The chance that a cell with no food grows some in a step."""
+    food_decay_prob: Fraction = 0.0
+    """The chance that a food spoils in a step. It keeps food scarce even where few creatures eat."""
     adaptive_food: bool = False
     """On each step, add a thousandth of the shortfall from `target_agent_density` to that chance."""
     target_agent_density: Fraction = 0.07

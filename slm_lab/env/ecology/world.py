@@ -98,7 +98,8 @@ class World:
         if rules.adaptive_food:
             shortfall = rules.target_agent_density - len(self.living) / rules.cells
             self.growth = min(max(self.growth + _FOOD_GAIN * shortfall, 0.0), 1.0)
-        self.food |= self.rng.random(self.food.shape, np.float32) < self.growth
+        draws = self.rng.random(self.food.shape, np.float32)
+        self.food[...] = np.where(self.food, draws >= rules.food_decay_prob, draws < self.growth)
 
     def reward(self, slots: np.ndarray, health: np.ndarray) -> None:
         """For the action that each asked for, and what it saw then."""

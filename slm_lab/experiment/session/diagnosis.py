@@ -12,6 +12,7 @@ from slm_lab.env.base import ENV_KINDS
 from slm_lab.experiment.session.parts import SessionParts
 from slm_lab.space.logs import GroupLog
 from slm_lab.spec.errors import MachineError
+from slm_lab.spec.given import plain_name
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,8 @@ class Diagnoses:
             record = _record_of(group_log) if is_time and has_played and self._can_be_judged(group_log) else None
             if found := record and diagnose(record, partial(self._random_return, group_log)):
                 kind, text = found
-                texts.setdefault(kind, f"{session.spec.agent[group.a].name} has trouble with {group.env_name}: {text}")
+                agent, env = plain_name(session.spec.agent[group.a].name or ""), plain_name(group.env_name)
+                texts.setdefault(kind, f"{agent} has trouble with {env}: {text}")
         self.texts = texts
 
     def _can_be_judged(self, group_log: GroupLog) -> bool:
