@@ -17,7 +17,7 @@ from torch import Tensor
 from slm_lab.compute.torch_internals import clear_inductor_caches, compile_package, stored
 
 _THIN = 32
-_TINY = 2**15  # multiplications that take less time than a call to BLAS, whose code has left the cache by the next tick
+_TINY = 2**16  # multiplications that take less time than a call to BLAS, whose code has left the cache by the next tick
 OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",  # a multiplication and an addition in one instruction
     "cpp.vec_isa_ok": True,  # skips test compiles, which take seconds
