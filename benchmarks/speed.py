@@ -2,13 +2,14 @@
 
 python benchmarks/speed.py [--long] [CASE ...]
 
-With --long, each case has the frames that take SB3 about two minutes, and the lab its defaults and an empty cache.
+With --long, each small-net case has the frames that take SB3 about two minutes, and the lab an empty cache.
 """
 
 import argparse
 import json
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 FILE = "spec/benchmark.json"
 NAMES = {"sb3": "SB3", "sbx": "SBX"}
 BASE = {"meta.seed": 0, "meta.eval_frequency": None, "meta.eval_episodes": 1}  # the peers do not evaluate
+Peer = tuple[str, int]  # a library, and its threads
 
 
 def run_peer(library: str, threads: int, spec: dict[str, Any], share: int = 1) -> tuple[float, float]:
@@ -29,7 +31,7 @@ def run_peer(library: str, threads: int, spec: dict[str, Any], share: int = 1) -
     return result["fps"], seconds
 
 
-def run_own(case: str, cache: str, settings: dict[str, Any]) -> tuple[float, float]:
+def run_own(case: str, settings: dict[str, Any], cache: str | None = None) -> tuple[float, float]:
     summary, seconds = run_lab(FILE, case, "train", settings, cache)
     session = summary["sessions"][0]
     fps = session["frames"] / session["train_seconds"]
@@ -37,59 +39,40 @@ def run_own(case: str, cache: str, settings: dict[str, Any]) -> tuple[float, flo
     return fps, seconds
 
 
-def by_default(case: str, settings: dict[str, Any]) -> float:
-    with tempfile.TemporaryDirectory() as cache:
-        return run_own(case, cache, settings | {"meta.compile": "auto"})[1]
+def fastest_peer(spec: dict[str, Any], peers: list[Peer]) -> tuple[Peer, float]:
+    """By a short run of each. Returns its pace too."""
+    paces = {peer: run_peer(*peer, spec, 4)[0] for peer in peers}
+    return max(paces.items(), key=lambda entry: entry[1])
 
 
-def measure_long(case: str) -> dict[str, str]:
+def measure_long(case: str, threads: list[int]) -> dict[str, str]:
     spec = run_lab(FILE, case, "check", BASE)[0]["spec"]
-    fps, threads = max((run_peer("sb3", threads, spec, 4)[0], threads) for threads in (1, 2))
+    peer, fps = fastest_peer(spec, [("sb3", count) for count in threads])
     frames = int(round(120 * fps, -3))
-    peer = run_peer("sb3", threads, spec | {"env": spec["env"] | {"max_frame": frames}})[1]
-    own = by_default(case, {"meta.seed": 0, "env.max_frame": frames})
-    cells = f"`{case}`", f"{frames:,}", f"{own:.0f} s", f"{peer:.0f} s", f"**{peer / own:.1f}×**"
+    theirs = run_peer(*peer, spec | {"env": spec["env"] | {"max_frame": frames}})[1]
+    with tempfile.TemporaryDirectory() as cache:
+        own = run_own(case, {"meta.seed": 0, "env.max_frame": frames, "meta.compile": "auto"}, cache)[1]
+    cells = f"`{case}`", f"{frames:,}", f"{own:.0f} s", f"{theirs:.0f} s", f"**{theirs / own:.1f}×**"
     return dict(zip(("Case", "Frames", "Lab", "SB3", "Ratio"), cells, strict=True))
 
 
-def measure(case: str, repeats: int) -> tuple[dict[str, str], dict[str, str]]:
+def measure(case: str, repeats: int, libraries: list[str], threads: list[int]) -> dict[str, str]:
     print(case, file=sys.stderr)
     spec = run_lab(FILE, case, "check", BASE)[0]["spec"]
-    libraries = ["sb3"] if spec["agent"]["net"]["type"] == "ConvNet" else NAMES
-    pilots = {(library, threads): run_peer(library, threads, spec, 4)[0] for library in libraries for threads in (1, 2)}
-    best = max(pilots, key=pilots.__getitem__)
-    own, peer = [], []
-    with tempfile.TemporaryDirectory() as cache:
-        empty_cache = run_own(case, cache, BASE)[1]
-        for seed in range(repeats):
-            own.append(run_own(case, cache, BASE | {"meta.seed": seed}))
-            peer.append(run_peer(*best, spec | {"meta": {"seed": seed}}))
-        eager = run_own(case, cache, BASE | {"meta.compile": False})[0]
-        traced = run_own(case, cache, BASE | {"meta.compile": False, "meta.trace": True})[0]
-        float32 = None
-        if spec["agent"]["net"]["precision"] != "float32":
-            float32 = run_own(case, cache, BASE | {"agent.net.precision": "float32"})[0]
-    own_fps, warm_cache = map(median, zip(*own, strict=True))
-    peer_fps, sb3_seconds = map(median, zip(*peer, strict=True))
-    if best[0] != "sb3":
-        sb3_seconds = run_peer("sb3", max((1, 2), key=lambda threads: pilots["sb3", threads]), spec)[1]
-    steady = {
+    peers = list(product(["sb3"] if spec["agent"]["net"]["type"] == "ConvNet" else libraries, threads))
+    library, count = fastest_peer(spec, peers)[0] if len(peers) > 1 else peers[0]
+    pairs = [
+        (run_own(case, BASE | {"meta.seed": seed})[0], run_peer(library, count, spec | {"meta": {"seed": seed}})[0])
+        for seed in range(repeats)
+    ]
+    own, theirs = map(median, zip(*pairs, strict=True))
+    return {
         "Case": f"`{case}`",
-        "Compiled": f"{own_fps:,.0f}",
-        "Faster peer": f"{peer_fps:,.0f} ({NAMES[best[0]]}, {best[1]} thread{'s' * (best[1] > 1)})",
-        "Ratio": f"**{own_fps / peer_fps:.1f}×**",
-        "In float32": f"{float32 / peer_fps:.1f}×" if float32 else "the same",
-        "Traced": f"{traced:,.0f}",
-        "Eager": f"{eager:,.0f}",
+        "Precision": spec["agent"]["net"]["precision"],
+        "Lab": f"{own:,.0f}",
+        "Peer": f"{theirs:,.0f} ({NAMES[library]}, {count} thread{'s' * (count > 1)})",
+        "Ratio": f"**{own / theirs:.1f}×**",
     }
-    seconds = {
-        "Warm cache": warm_cache,
-        "Empty cache": empty_cache,
-        "Default": by_default(case, BASE),
-        "SB3": sb3_seconds,
-    }
-    whole = {"Case": f"`{case}`", "Frames": f"{spec['env']['max_frame']:,}"}
-    return steady, whole | {title: f"{value:.1f} s" for title, value in seconds.items()}
 
 
 def main() -> None:
@@ -98,15 +81,15 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--long", action="store_true")
+    parser.add_argument("--peer", choices=NAMES, help="by default the faster, by a short run of each")
+    parser.add_argument("--peer-threads", type=int, help="by default the faster of 1 and 2")
     arguments = parser.parse_args()
+    libraries = [arguments.peer] if arguments.peer else list(NAMES)
+    threads = [arguments.peer_threads] if arguments.peer_threads else [1, 2]
     if arguments.long:
-        print_table([measure_long(case) for case in arguments.cases or cases])
-        return
-    steady, whole = zip(*(measure(case, arguments.repeats) for case in arguments.cases or cases), strict=True)
-    print("Steady state, in frames a second:\n")
-    print_table(list(steady))
-    print("The whole process:\n")
-    print_table(list(whole))
+        print_table([measure_long(case, threads) for case in arguments.cases or cases[:3]])
+    else:
+        print_table([measure(case, arguments.repeats, libraries, threads) for case in arguments.cases or cases])
 
 
 if __name__ == "__main__":
