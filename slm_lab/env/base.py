@@ -186,6 +186,7 @@ class Env:
     Settings: ClassVar[type[EnvSettings]] = EnvSettings
     has_seats: ClassVar[bool] = False  # whether its bodies share its copies, each in a seat
     whole_games: ClassVar[bool] = False  # whether in an evaluation it plays until no row is due, and all that counts
+    has_episodes: ClassVar[bool] = True  # whether it can be reset, and played for some episodes
     watched: ClassVar[bool] = True  # whether the session enforces its `timeout`
     most_evaluation_copies: ClassVar[int] = 16
     fps: float = 30  # of its pictures

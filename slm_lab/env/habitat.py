@@ -13,6 +13,7 @@ class Habitat(Env):
     """Nothing can be evaluated apart from it, so it scores its occupants as they live. A lower score is better."""
 
     has_seats = open_seats = True
+    has_episodes = False
     watched = False  # it runs none of the user's code, and its first step may compile kernels
     tables: Mapping[str, Sequence[str]]  # the columns of each table of its own
 

@@ -15,6 +15,7 @@ from slm_lab.env.base import Resumption
 from slm_lab.env.findings import Findings
 from slm_lab.space.rows import Allocator
 from slm_lab.space.seeds import GlobalGenerators, derive_seed
+from slm_lab.spec.errors import RunError
 from slm_lab.workers.process import Worker
 from slm_lab.workers.shared import shared_file
 
@@ -196,6 +197,10 @@ class Pool:
             self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, self._file))
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
+        if self._is_stepping:
+            raise RunError(
+                f"the copies are stepping, and cannot {method}. Do it in a callback, or turn off meta.overlap."
+            )
         self._send(method, *arguments)
         return self._finish(method, *arguments)
 

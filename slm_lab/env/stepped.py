@@ -57,7 +57,10 @@ class SteppedEnv(Env):
 
     def begin_step(self) -> None:
         if isinstance(self._stepper, Pool):
-            self._stepper.begin_step()
+            try:
+                self._stepper.begin_step()
+            except Exception as error:
+                self._fail(error)
 
     def space_step(self, action_e: DataSpace) -> StepSpace:
         try:

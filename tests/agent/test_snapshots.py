@@ -47,7 +47,7 @@ def offline(name, folder):
 
 
 def tuned(name, env, frames=400):
-    spec = blocks(name, env, frames, num_envs=4, meta={"defaults": "tuned"})
+    spec = blocks(name, env, frames, num_envs=4, meta={"defaults": "tuned", "format": 2})
     return spec | {"agent": with_defaults({"algorithm": {"name": name}}, CALM["agent"])}
 
 

@@ -43,7 +43,8 @@ def test_it_trains_as_the_cpu_does(name, device, caplog):
     assert learner.updates >= 2
     for key, expected in here.weights().items():
         np.testing.assert_allclose(there.weights()[key], expected, atol=tolerance, rtol=tolerance, err_msg=key)
-    for step in (*learner.trainer.steps.updates.values(), there.aeb_space.groups[0].actor._run.__self__):
+    [actor] = learner.trainer._actors[False, False].values()
+    for step in (*learner.trainer.steps.updates.values(), actor._run.__self__):
         results = DeviceCopy(learner, torch.device("meta")).evaluate(step._function, step._batch)
         assert all(result.is_meta for result in results.values())  # so no tensor of the CPU took part
 

@@ -135,7 +135,7 @@ def test_the_champion_is_the_policy_and_plays_on_when_frozen(tmp_path):
     assert finished(spec, tmp_path / "frozen")["sessions"][0]["weights_sha256"] == learned
     resumed = slm_lab.Trial.resume(tmp_path / "frozen", {"env.max_frame": 5})
     resumed.run()
-    assert resumed.session.aeb_space.groups[0].actor.steps.tolist() == [5]
+    assert [controller.steps.tolist() for controller in resumed.session.algorithms[0]._playing()] == [[5]]
 
 
 def test_an_individual_takes_all_of_its_agents_seats_beside_an_opponent(tmp_path):

@@ -50,7 +50,7 @@ def test_the_run_folder_holds_what_python_sees(tmp_path):
     assert len(body.memory) == 300
 
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["format"], summary["status"], summary["sessions"]) == (2, "finished", [entry])
+    assert (summary["format"], summary["status"], summary["sessions"]) == (3, "finished", [entry])
     assert (entry["frames"], entry["updates"]) == (300, 59)
     assert entry["bodies"][1] == {"aeb": [0, 0, 1], "episodes": 7, "eval_return": 3, "metrics": {"t": 3}}
     assert len(pd.read_csv(tmp_path / "curves.csv")) == 6

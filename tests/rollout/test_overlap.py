@@ -1,6 +1,7 @@
 """An agent with a replay trains while its environments step."""
 
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,14 @@ def test_the_copies_step_while_it_trains(tmp_path):
     session.close()
     assert session.envs[0].stepping == "in 1 other process, while this one trains"
     assert algorithm_of(session).updates == 9
+
+
+def test_copies_take_no_other_call_while_they_step():
+    session = session_of(blocks("DQN", meta={"overlap": True, "workers": 2}, num_envs=2, stepping="workers"))
+    session.begin()
+    session.envs[0].begin_step()
+    with closing(session), pytest.raises(slm_lab.RunError, match="the copies are stepping"):
+        session.set_env_attr("length", 3)
 
 
 @pytest.mark.parametrize(("overlap", "updates"), [(False, [1, 2, 3]), (True, [0, 1, 2])])

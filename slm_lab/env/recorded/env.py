@@ -19,7 +19,7 @@ from slm_lab.spec.errors import SpecError, under
 class IdleEnv(Env):
     """No row is ever due. A tick is a frame, in which an offline agent updates once. Evolution never steps it."""
 
-    stepping = "only in evaluations"
+    has_episodes, stepping = False, "only in evaluations"
     _only_copy: Any = None
 
     @classmethod

@@ -15,9 +15,7 @@ from slm_lab.dataset.seats import SeatRecorder
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.dataset.writer import DatasetWriter, env_spec_of
 from slm_lab.env.base import ENV_KINDS, Purpose
-from slm_lab.env.habitat import Habitat
 from slm_lab.env.probe import settled
-from slm_lab.env.recorded.env import IdleEnv
 from slm_lab.env.recorded.minari import import_minari
 from slm_lab.experiment.assembly.spec import Spec
 from slm_lab.experiment.runs.record import versions
@@ -44,7 +42,7 @@ def has_seats(spec: Spec) -> bool:
             raise SpecError("extract plays one environment. Give a spec that has only that one.", "env")
         import_minari()
         with under("env"):
-            if issubclass(ENV_KINDS.find(spec.env[0].kind), Habitat | IdleEnv):
+            if not ENV_KINDS.find(spec.env[0].kind).has_episodes:
                 raise SpecError("has no episodes to extract", "kind")
             return ENV_KINDS.find(settled(spec.env[0]).kind).has_seats
 
