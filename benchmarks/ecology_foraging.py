@@ -1,9 +1,9 @@
 """Whether the creatures of `ecology_foraging` come to look for food, beside a control with random genomes.
 
-python benchmarks/foraging.py [--seeds 5] [--first-seed 0] [--set PATH=JSON ...]
+python benchmarks/ecology_foraging.py [--seeds 5] [--first-seed 0] [--set PATH=JSON ...]
 
 Meals are a mean over the last 50 creatures to die, and all else is over the last quarter of the run.
- Finished runs in --out are reused.
+Finished runs in --out are reused.
 """
 
 import argparse
@@ -49,7 +49,9 @@ class Watching(slm_lab.WorldRule):
 
 def measure(settings: dict[str, Any], out: Path) -> dict[str, str]:
     if not (out / "summary.json").exists():
-        spec = slm_lab.load_spec("ecology.json", "ecology_foraging", {"env.rules": ["foraging:Watching"]} | settings)
+        spec = slm_lab.load_spec(
+            "ecology.json", "ecology_foraging", {"env.rules": ["ecology_foraging:Watching"]} | settings
+        )
         slm_lab.Session(spec, out).run()
     census = pd.read_csv(out / "t0/s0/population.csv")
     late = census[census.frame >= 0.75 * census.frame.iloc[-1]]
@@ -71,7 +73,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--out", type=Path, default=ROOT / "data" / "foraging")
+    parser.add_argument("--out", type=Path, default=ROOT / "data" / "ecology_foraging")
     arguments = parser.parse_args()
     changes = {path: json.loads(value) for path, value in (change.split("=", 1) for change in arguments.set)}
     print_table(
