@@ -5,6 +5,7 @@ are, and each copy of a game can have other players.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +25,8 @@ from slm_lab.spec.errors import SpecError, show
 from slm_lab.spec.given import plain_name
 from slm_lab.spec.registry import import_object
 from slm_lab.storage.saved_run import SavedRun
+
+_SMALLEST_VIEW = 16  # rows. Fewer cost no less.
 
 
 class Opponent(Protocol):
@@ -105,6 +108,21 @@ def _spaces_of(group: Group) -> object:
     return parts, group.actions.branches, group.actions.continuous, "mask" in group.rows.percept
 
 
+class _Seated:
+    """A saved agent in a group that stands in for one of its own."""
+
+    def __init__(
+        self, algorithm: Algorithm, a: int, packed: dict[str, Any], samples: bool, slots: Sequence[int], copies: int
+    ) -> None:
+        self.view = stand_in(a, packed, list(slots), copies)
+        space, self.parts = AEBSpace([self.view]), _parts_by_path(self.view)
+        self._agent, self._states = Agent(algorithm, a, space, stream(0), True, samples), space.state.for_agent(a)
+
+    def act(self, rng: np.random.Generator) -> None:
+        self._agent.rng = rng
+        self._agent.space_act(self._states)
+
+
 class Shadow:
     """A saved agent's own view of a group: with its own frames, recurrent state and seat ids."""
 
@@ -120,41 +138,49 @@ class Shadow:
         samples: bool,
     ) -> None:
         """`places` leads from the index of each body that it plays to that body's place in `packed`."""
-        self._group = group
+        self._group, self._seat = group, partial(_Seated, algorithm, saved["a"], packed, samples)
         self._rows = (np.array(list(places))[:, None] * group.copies + np.arange(group.copies)).ravel()
-        slots = [packed["slots"][place] for place in places.values()]
-        self.view = view = stand_in(saved["a"], packed, slots, group.copies)
+        self._whole = self._seat([packed["slots"][place] for place in places.values()], group.copies)
+        self.view = view = self._whole.view
         view.seats = [group.seats[index] for index in places]
-        space = AEBSpace([view])
-        self._agent, self._states = (
-            Agent(algorithm, view.a, space, stream(0), True, samples),
-            space.state.for_agent(view.a),
-        )
-        theirs, ours = (_parts_by_path(shown) for shown in (group, view))
-        self._copied = [(ours[path], theirs[path]) for path in ours if path != (SEAT,)]
+        self._parts = _parts_by_path(group)
+        self._seat_ids: np.ndarray | None = None
         if seat_ids := seat_ids_of(saved):
             told = np.repeat([seat_ids.index(packed["seats"][place]) for place in places.values()], group.copies)
-            ours[SEAT,][...] = np.eye(len(seat_ids))[told]
+            self._seat_ids = np.eye(len(seat_ids))[told]
         learner = algorithm.learner_of(view)[1]
         self._remembers = view.stack is not None or bool(getattr(learner, "acting_carriers", True))
+        self._rows_are_alike = not self._remembers and algorithm.context.agent.share_weights
+        self._smaller: dict[int, _Seated] = {}  # by their numbers of rows
 
     def play(self, rows: np.ndarray, rng: np.random.Generator) -> None:
-        source, view, own = self._group.single_rows, self.view, self._rows
-        wanted = np.isin(own, rows)
+        source, wanted = self._group.single_rows, np.isin(self._rows, rows)
         if not (self._remembers or wanted.any()):
             return
-        for ours, theirs in self._copied:
-            ours[...] = theirs[own]
+        seated, shown = self._view_for(np.flatnonzero(wanted))
+        view, own = seated.view, self._rows[shown]
+        for path, part in seated.parts.items():
+            part[...] = (
+                self._seat_ids[shown] if path == (SEAT,) and self._seat_ids is not None else self._parts[path][own]
+            )
         if "mask" in source.percept:
             view.rows.percept["mask"][...] = source.percept["mask"][own]
         if self._remembers:
             self._follow()
         view.rows.due[:] = source.due[own]
-        self._agent.rng = rng
-        self._agent.space_act(self._states)
+        seated.act(rng)
         if self._remembers:
             view.assembler.open()
-        source.action[own[wanted]] = view.rows.action[wanted]
+        source.action[own[wanted[shown]]] = view.rows.action[wanted[shown]]
+
+    def _view_for(self, wanted: np.ndarray) -> "tuple[_Seated, np.ndarray]":
+        """A view, and which of its own rows to show there. A member of a league plays only a few on each tick."""
+        size = max(1 << (len(wanted) - 1).bit_length(), _SMALLEST_VIEW)
+        if not self._rows_are_alike or size >= len(self._rows):
+            return self._whole, np.arange(len(self._rows))
+        if size not in self._smaller:
+            self._smaller[size] = self._seat(self.view.slots[:1], size)
+        return self._smaller[size], np.resize(wanted, size)
 
     def _follow(self) -> None:
         """Take in the step since the last tick. A row of the real group that has not acted yet starts an episode."""
