@@ -152,6 +152,7 @@ NETS = Registry(
     "net",
     Net,
     {
+        "BoardNet": "slm_lab.agent.net.conv:BoardNet",
         "ConvNet": "slm_lab.agent.net.conv:ConvNet",
         "DuelingConvNet": "slm_lab.agent.net.conv:DuelingConvNet",
         "DuelingMLPNet": "slm_lab.agent.net.mlp:DuelingMLPNet",
