@@ -97,6 +97,23 @@ def _ppo(task: Task) -> Choices:
     }
 
 
+def _mappo(task: Task) -> Choices:
+    """Teammates add to the noise of every advantage, and a team that fits that noise never finds a joint reward."""
+    if task.sees_images or task.continuous or task.transitions < _SHORT_RUN:
+        return _ppo(task)
+    rollout = _power_of_two(task.transitions / 100, 256, 4096)
+    return {
+        "algorithm.time_horizon": _steps_for(rollout, task, least=8),
+        "algorithm.minibatch_size": Choice(max(rollout // 8, 2 * task.rows), "several to a rollout"),
+        "algorithm.training_epoch": Choice(2, "more passes fit the noise that teammates add"),
+        "algorithm.lam": Choice(0.8, "teammates make long returns noisy"),
+        "algorithm.entropy_coef_spec": Choice({"start_val": 0.01, "end_val": 0.0}, "it keeps choices open at first"),
+        "net.hid_layers_activation": Choice("relu", "it learns sooner where one thing is relative to another"),
+        **_SCALED_TARGETS,
+        **_adam(task, 2e-3),
+    }
+
+
 def _coarse_control(task: Task) -> Choices:
     if not task.continuous and task.transitions < _SHORT_RUN:  # too short for an entropy bonus to pay, or to wear off
         return _noise(1.0) | _adam(task, 1e-3)
@@ -209,6 +226,24 @@ def _dqn(task: Task) -> Choices:
     }
 
 
+def _vdn(task: Task) -> Choices:
+    if task.sees_images:
+        return _dqn(task)
+    pace = _power_of_two(task.transitions / 200_000, 4, 16)
+    return _dqn(task) | {
+        **_replay(task, steps=5, start=1000),
+        "algorithm.training_frequency": Choice(pace, "each step of a team gives a transition for every seat"),
+        "memory.max_size": Choice(200_000, "old steps are those of teammates who played otherwise"),
+        **_following_target(0.008 / pace),
+        **_epsilon(0.1, 0.05),
+        **_adam(task, 1e-3),
+    }
+
+
+def _qmix(task: Task) -> Choices:
+    return _vdn(task) | {"algorithm.mixer_norm": Choice(True, "it keeps the team's value from running away")}
+
+
 def _rainbow(task: Task) -> Choices:
     if not task.sees_grid:
         return _dqn(task)
@@ -307,6 +342,7 @@ def _for_goals(task: Task) -> Choices:
 
 RECIPES = {
     "PPO": Recipe(16, _ppo),
+    "MAPPO": Recipe(64, _mappo),
     "ActorCritic": Recipe(8, _actor_critic),
     "ACKTR": Recipe(8, _acktr),
     "Reinforce": Recipe(1, _reinforce),
@@ -320,5 +356,6 @@ RECIPES = {
     "TD3": Recipe(4, _td3),
     "BehaviorCloning": Recipe(1, _offline),
     "IQL": Recipe(1, _offline),
-    "VDN": Recipe(4, _dqn),
+    "VDN": Recipe(16, _vdn),
+    "QMIX": Recipe(16, _qmix),
 }

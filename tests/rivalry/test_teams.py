@@ -61,6 +61,14 @@ def test_a_mixer_never_falls_as_a_seat_rises():
     assert (q.grad >= 0).all() and (q.grad > 0).any()
 
 
+def test_by_default_the_mixer_stays_bounded_in_a_state_far_from_those_that_it_knows():
+    spec = spec_of("QMIX", "TwoStep", 2000, meta={"defaults": "tuned"})
+    algorithm = session_of(spec).algorithms[0]
+    states = torch.randn(500, 2 * algorithm.context.states.width, generator=torch.Generator().manual_seed(0))
+    near, far = (algorithm.team.mixer(torch.ones(500, 2), scale * states).abs().max() for scale in (1, 1000))
+    assert far < 2 * near
+
+
 @pytest.mark.parametrize("net", [None, {"type": "RecurrentNet", "seq_len": 2, "rnn_hidden_size": 8}])
 def test_qmix_resumes_exactly(net, tmp_path, monkeypatch):
     spec = team_spec("QMIX", "Leaving", 240, {"num_step_returns": 2}, net)

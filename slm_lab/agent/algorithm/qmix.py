@@ -28,8 +28,11 @@ class Sum(nn.Module):
 class MonotonicMixer(nn.Module):
     """A net whose weights the state decides. They are never negative, so each seat's best action is the team's too."""
 
-    def __init__(self, seats: int, features: int, width: int) -> None:
+    def __init__(self, seats: int, features: int, width: int, normalizes: bool = False) -> None:
         super().__init__()
+        self.encoder: nn.Module = nn.Identity()
+        if normalizes:
+            self.encoder, features = nn.Sequential(nn.Linear(features, width), nn.LayerNorm(width)), width
         self.first_weights, self.last_weights = (
             _hypernet(features, 2 * width, seats * width),
             _hypernet(features, 2 * width, width),
@@ -37,6 +40,7 @@ class MonotonicMixer(nn.Module):
         self.first_bias, self.last_bias = nn.Linear(features, width), _hypernet(features, width, 1)
 
     def forward(self, q: Tensor, state: Tensor) -> Tensor:
+        state = self.encoder(state)
         weights = self.first_weights(state).abs().unflatten(1, (q.shape[1], -1))
         hidden = nn.functional.elu((q[:, :, None] * weights).sum(1) + self.first_bias(state))
         return (hidden * self.last_weights(state).abs()).sum(1) + self.last_bias(state)[:, 0]
@@ -108,10 +112,13 @@ class VDN(Learner):
 
 
 class QMIXSettings(DQNSettings):
-    _fixed_keys = (*DQNSettings._fixed_keys, "mixer_width")
+    _fixed_keys = (*DQNSettings._fixed_keys, "mixer_width", "mixer_norm")
 
     mixer_width: Count = 32
     """The hidden units of the mixer. The nets that give its weights have twice as many."""
+    mixer_norm: bool = False
+    """The mixer reads the state through a linear layer and layer normalisation. Its weights then stay bounded in a
+    state unlike those that it has learned from."""
 
 
 class QMIX(VDN):
@@ -121,4 +128,5 @@ class QMIX(VDN):
     settings: QMIXSettings
 
     def make_mixer(self) -> nn.Module:
-        return MonotonicMixer(self._seats, self._seats * self.context.states.width, self.settings.mixer_width)
+        features = self._seats * self.context.states.width
+        return MonotonicMixer(self._seats, features, self.settings.mixer_width, self.settings.mixer_norm)
