@@ -30,6 +30,7 @@ class Team(ParallelEnv):
         self.observation_spaces = dict(zip(self.possible_agents, env.observation_space, strict=True))
         self.action_spaces = dict(zip(self.possible_agents, env.action_space, strict=True))
         self.state_space = spaces.flatten_space(env.observation_space)
+        self._are_boxes = all(isinstance(space, spaces.Box) for space in env.observation_space)
 
     def observation_space(self, seat: str) -> spaces.Space:
         return self.observation_spaces[seat]
@@ -44,17 +45,18 @@ class Team(ParallelEnv):
 
     def step(self, actions: dict[str, Any]) -> tuple[dict[str, Any], ...]:
         self._seen, rewards, terminated, truncated, info = self.env.step(tuple(actions[seat] for seat in self.agents))
-        is_over, is_terminated = bool(np.all(np.logical_or(terminated, truncated))), bool(np.all(terminated))
-        shared = (dict.fromkeys(self.agents, value) for value in (is_terminated, is_over and not is_terminated, info))
-        result = (
-            self._by_seat(self._seen),
-            self._by_seat(rewards if np.ndim(rewards) else [rewards] * len(actions)),
-            *shared,
-        )
+        if isinstance(terminated, bool) and isinstance(truncated, bool):  # numpy takes as long as a quick game's step
+            is_over, is_terminated = terminated or truncated, terminated
+        else:
+            is_over, is_terminated = bool(np.all(np.logical_or(terminated, truncated))), bool(np.all(terminated))
+        shared = [dict.fromkeys(self.agents, value) for value in (is_terminated, is_over and not is_terminated, info)]
+        rewards = rewards if isinstance(rewards, list) or np.ndim(rewards) else [rewards] * len(actions)
         self.agents = [] if is_over else self.agents
-        return result
+        return self._by_seat(self._seen), self._by_seat(rewards), *shared
 
     def state(self) -> Any:
+        if self._are_boxes:
+            return np.concatenate(self._seen, axis=None)
         return spaces.flatten(self.env.observation_space, self._seen)
 
     def render(self) -> Any:
