@@ -127,7 +127,8 @@ def _play(request: Request) -> dict[str, Any]:
         if out:
             check_free(out)
         trials = saved.best_trials if options["trial"] is None else [options["trial"]]
-        results = [_playback(request, saved, trial).evaluate(options["episodes"], options["seed"]) for trial in trials]
+        asked = options["episodes"], options["seed"], bool(options["with"])
+        results = [_playback(request, saved, trial).evaluate(*asked) for trial in trials]
         result = results[0] | {"sessions": [entry for of_trial in results for entry in of_trial["sessions"]]}
     for entry in result["sessions"]:
         entry["bodies"] = [body for body in entry["bodies"] if options["agent"] in (None, body["aeb"][0])]

@@ -25,6 +25,7 @@ from slm_lab.experiment.session.resuming import saved_starts
 from slm_lab.experiment.session.session import BaseSession, driver_for
 from slm_lab.rollout.allowance import EVAL_MAX_T, Allowance
 from slm_lab.rollout.evaluation import Evaluator, score_bodies
+from slm_lab.rollout.rotation import RotatingEvaluator
 from slm_lab.rollout.saved_agent import unpack_agent, weights_sha256
 from slm_lab.rollout.video import check_video_path, has_display, record
 from slm_lab.space.logs import episode_metrics, given_keys
@@ -47,10 +48,13 @@ class Playback:
         self._run, self._spec, self._entries, self._checkpoint = run, spec, entries, checkpoint
         self.episodes: list[Columns] = []  # those that it has played, in a block for each session and environment
 
-    def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
-        """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes."""
+    def evaluate(self, episodes: int | None, seed: int | None, rotates: bool = False) -> dict[str, Any]:
+        """Scores on fresh episodes, in the shape of a summary. With one `seed`, all sessions get the same episodes.
+
+        If it `rotates`, each learner also meets the opponents on the other sides of a game, where its spaces allow.
+        """
         episodes = episodes or self._spec.meta.final_eval_episodes or self._spec.meta.eval_episodes
-        return self._play("eval", episodes, seed, None, lambda evaluator, _, episode_seed: evaluator.run(episode_seed))
+        return self._play("eval", episodes, seed, None, _run, rotates)
 
     def enjoy(self, episodes: int | None, seed: int | None, video: Path | None, out: Path | None) -> dict[str, Any]:
         """Show episodes in a window, or record them. With no display and no `video`, that is a new GIF in `out`."""
@@ -62,9 +66,7 @@ class Playback:
         return self._record(episodes, seed, path)
 
     def _show(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
-        return self._play(
-            "enjoy", episodes or 3, seed, "human", lambda evaluator, _, episode_seed: evaluator.run(episode_seed)
-        )
+        return self._play("enjoy", episodes or 3, seed, "human", _run)
 
     def _record(self, episodes: int | None, seed: int | None, path: Path) -> dict[str, Any]:
         files = []
@@ -77,7 +79,9 @@ class Playback:
 
         return self._play("enjoy", episodes or 1, seed, "rgb_array", play) | {"files": list(map(str, files))}
 
-    def _play(self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play) -> dict[str, Any]:
+    def _play(
+        self, mode: str, episodes: int, seed: int | None, render_mode: str | None, play: Play, rotates: bool = False
+    ) -> dict[str, Any]:
         show_warnings_once()
         spec, sessions = self._spec.replace(env=[env.for_evaluation() for env in self._spec.env]), []
         for entry in self._entries:
@@ -86,6 +90,7 @@ class Playback:
                 raise SpecError(f"the run has {len(policy['agents'])} agents, and the spec {len(spec.agent)}")
             own_seed = derive_seed(entry["seed"] if seed is None else seed, "playback")
             bodies: list[dict[str, Any]] = []
+            known = {tuple(body["aeb"]): pydash.omit(body, "metrics") for body in entry["bodies"]}
             caveats = Caveats()
             with torch_settings(entry["threads"]), spec.explaining():
                 kept = saved_starts(session_path(self._run.path, entry["trial"], entry["session"]))
@@ -97,14 +102,17 @@ class Playback:
                     purpose = Purpose(1, derive_seed(own_seed, e), True, processes, render_mode, mode == "enjoy")
                     max_t = spec.meta.eval_max_t or settings.step_limit() or EVAL_MAX_T
                     rules = evaluation_rules(spec, e, opponents)
-                    evaluator = Evaluator(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t), rules)
+                    kind = RotatingEvaluator if rotates and rules.lineups else Evaluator
+                    evaluator = kind(algorithms, settings, e, seating, purpose, episodes, Allowance(max_t), rules)
                     with closing(evaluator), under("env", e), _as_mistake():
+                        if isinstance(evaluator, RotatingEvaluator):
+                            learners = {a: saved for a, saved in enumerate(policy["agents"]) if spec.agent[a].learns}
+                            known |= {(a, e, b): {"seat": seat} for (a, b), seat in evaluator.rotate(learners).items()}
                         played = play(evaluator, e, derive_seed(own_seed, "play", e))
                     bodies += score_bodies(e, played, settings.info_columns)
                     self._keep(e, played, settings.info_columns)
                     if not render_mode:
                         caveats.note_evaluation(evaluator)
-            known = {tuple(body["aeb"]): pydash.omit(body, "metrics") for body in entry["bodies"]}
             bodies = [known.get(tuple(body["aeb"]), {}) | body for body in sorted(bodies, key=lambda body: body["aeb"])]
             news = {"checkpoint": policy["checkpoint"], "checkpoint_frame": policy["frame"], "bodies": bodies}
             news["weights_sha256"] = weights_sha256([saved["weights"] for saved in policy["agents"]])
@@ -124,7 +132,7 @@ class Playback:
 class _WorldPlayback(Playback):
     """A persistent world has no episodes to play. It goes on from where it stands."""
 
-    def evaluate(self, episodes: int | None, seed: int | None) -> dict[str, Any]:
+    def evaluate(self, episodes: int | None, seed: int | None, rotates: bool = False) -> dict[str, Any]:
         self._require_own_world(episodes, seed)
         log.info("An ecology plays no evaluation. These are the policy scores at which its sessions stand.")
         return summary_of_use(self._run, "eval", self._entries)
@@ -154,6 +162,10 @@ class _WorldPlayback(Playback):
 def playback_of(run: SavedRun, spec: Spec, entries: list[dict[str, Any]], checkpoint: str | None) -> Playback:
     kinds: dict[type[Driver], type[Playback]] = {WorldDriver: _WorldPlayback}
     return kinds.get(driver_for(spec), Playback)(run, spec, entries, checkpoint)
+
+
+def _run(evaluator: Evaluator, e: int, seed: int) -> Columns:
+    return evaluator.run(seed)
 
 
 @contextmanager
