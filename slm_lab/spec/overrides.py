@@ -118,7 +118,8 @@ def apply_overrides(spec: dict[str, Any], overrides: Iterable[tuple[str, Any]]) 
             keys = _into_kwargs(spec, keys)
         steps: list[Hashable] = []
         for depth in range(len(keys)):
-            if steps and pydash.get(spec, steps) is None:
+            found = pydash.get(spec, steps) if steps else spec
+            if found is None or (found is True and keys[0] == "agent" and steps[-1] == "league"):  # its shorthand
                 pydash.set_(spec, steps, {})
             steps.append(_key_into(pydash.get(spec, steps) if steps else spec, keys, depth))
         pydash.set_(spec, steps, _mapped(value, lambda leaf: leaf))
