@@ -61,7 +61,7 @@ def describe(mode: str, result: dict[str, Any]) -> str:
         return "\n".join(_dataset(dataset, result["out"]) for dataset in result["datasets"])
     if mode == "rate":
         rows = [
-            f"{row['rating']:7,.0f}  ({row['low']:,.0f} to {row['high']:,.0f})  {row['player']}"
+            f"{row['rating']:z7,.0f}  ({row['low']:z,.0f} to {row['high']:z,.0f})  {row['player']}"
             for row in result["ratings"]
         ]
         return "\n".join([*rows, *(f"Wrote {file}" for file in result["files"])])
