@@ -1,5 +1,7 @@
 """True scores in games: opponents, mixed play, seats, leagues and ratings."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -9,11 +11,12 @@ from typer.testing import CliRunner
 import slm_lab
 from slm_lab.analysis.ratings import rating_intervals, ratings
 from slm_lab.cli.main import app
+from slm_lab.rollout.opponents import make_opponent, read_opponent
 from slm_lab.storage.archive import read_archive, write_archive
 from tests.api.test_train import cli
 from tests.resuming import finished, outcome, stop_at
 from tests.rivalry.games import Higher, two, zero
-from tests.support import game, session_of
+from tests.support import game, play, session_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 GAMES, TICTACTOE = "tests.rivalry.games", "classic/tictactoe-v3"
@@ -26,6 +29,11 @@ def spec_of(algorithm, name, frames, **keys):
 
 def entry_of(spec, out):
     return session_of(spec, out).run()["sessions"][0]
+
+
+def evaluated(run, opponent):
+    cli(f"eval@{run}", "--with", opponent, "--out", run / "scores")
+    return json.loads((run / "scores/summary.json").read_text())["sessions"][0]
 
 
 def scripted(function):
@@ -92,6 +100,38 @@ def test_each_opponent_has_a_column_and_a_run_can_be_one(tmp_path):
     assert slm_lab.Trial.resume(tmp_path / "run", {"env.max_frame": 20}).run()["sessions"][0]["score"] == 0
 
 
+def test_a_learner_meets_an_opponent_in_every_seat_that_fits(tmp_path):
+    spec = spec_of("DQN", "Higher", 600)
+    entry_of(spec | {"agent": [scripted("one"), spec["agent"]]}, tmp_path)
+    entry = evaluated(tmp_path, f"{GAMES}:zero")
+    found = [(body["aeb"], body["seat"], body["eval_return"]) for body in entry["bodies"]]
+    assert found == [([1, 0, 0], "right", 1), ([1, 0, 1], "left", 1)]
+
+
+def test_a_learner_keeps_out_of_a_seat_with_other_spaces(tmp_path):
+    spec = spec_of("DQN", "Unequal", 20)
+    entry_of(spec | {"agent": [spec["agent"], scripted("one")]}, tmp_path)
+    entry = evaluated(tmp_path, "Random")
+    assert [body["seat"] for body in entry["bodies"]] == ["left"]
+
+
+def test_an_opponent_works_out_only_a_few_rows_and_each_gets_its_own_action(tmp_path):
+    spec = spec_of("PPO", TICTACTOE, 2, agent={"net": {"actor_init_std": 9}, "seat_ids": ["player_1", "player_2"]})
+    entry_of(spec, tmp_path)
+    [group] = play(spec_of("Random", TICTACTOE, 10**4, num_envs=64), 64 * 13).envs[0].groups
+    opponent = make_opponent(str(tmp_path), read_opponent(str(tmp_path)), samples=False)
+    due, rng = np.flatnonzero(group.rows.due), np.random.default_rng(0)
+    opponent.play(group, np.arange(128), rng)
+    expected, few = np.full_like(group.rows.action, -1), due[::6]
+    expected[few], group.rows.action[...] = group.rows.action[few], -1
+    shown = []
+    learner = opponent._algorithm(0)
+    learner.actor.register_forward_pre_hook(lambda _, inputs: shown.append(len(inputs[0]["state"])))
+    opponent.play(group, few, rng)
+    np.testing.assert_array_equal(group.rows.action, expected)
+    assert set(shown) == {16} and len(np.unique(expected[few])) > 2
+
+
 def test_a_script_gets_the_observation_as_the_game_gave_it(tmp_path):
     entry = entry_of(spec_of("Random", TICTACTOE, 20) | {"agent": scripted("first_free")}, tmp_path)
     assert [body["eval_return"] for body in entry["bodies"]] == [1, -1]
@@ -144,6 +184,18 @@ def test_a_league_learns_only_from_its_own_side_and_is_rated(tmp_path):
     pairs = pd.read_csv(tmp_path / "crossplay.csv").set_index(["player", "opponent"])
     assert pairs.loc[f"{GAMES}:two", f"{GAMES}:zero"].tolist() == [2, 2, 0, 0, 1]
     assert "Rating" in (tmp_path / "report.html").read_text() and (tmp_path / "graph/ratings.png").exists()
+
+
+def test_where_one_side_is_always_behind_players_are_rated_on_both_together(tmp_path):
+    entry_of(spec_of("Random", "Handicap", 2) | {"agent": scripted("two")}, tmp_path)
+    cli(f"rate@{tmp_path}", "--with", f"{GAMES}:zero")
+    rated = pd.read_csv(tmp_path / "ratings.csv").set_index("player")
+    assert rated.high[f"{GAMES}:zero"] < 0 < rated.low["last"]
+
+
+def test_a_key_of_a_league_can_be_set_where_the_spec_says_only_true():
+    spec = slm_lab.make_spec(spec_of("PPO", "Higher", 10, agent={"league": True}), overrides={"agent.league.size": 3})
+    assert (spec.agent[0].league.size, spec.agent[0].league.self_play) == (3, 0.35)
 
 
 def test_ratings_recover_known_strengths():

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 GAMES = 32  # of each pair, on each side
 _MOST_MEMBERS = 10  # of a pool, at even steps
+_FEWEST_WINS = 0.05  # of a side's decided games, if a single game is to have a winner
 
 
 class Match:
@@ -115,18 +116,30 @@ def rate(match: Match, others: Sequence[str], games: int | None, out: Path | Non
         opponent.name = name if opponent.name in [player.name for player in frames] else opponent.name
         frames[opponent] = None
     players = list(frames)
-    wins, draws = np.zeros((2, len(players), len(players)), np.int64)
     log.info("%d players meet in %d pairs.", len(players), len(players) * (len(players) - 1) // 2)
+    margins: dict[tuple[int, int], list[np.ndarray]] = {}  # of the first of each pair, in each seating
+    leads: list[list[np.ndarray]] = [[] for _ in match.sides]  # of whoever had each side
     with match.table(games or GAMES) as table:
         for i, j in combinations(range(len(players)), 2):
             for number, side in enumerate(match.sides):
                 for first, second in [(i, j), (j, i)][: 1 + (len(match.sides) > 2)]:
                     seed = derive_seed(match.seed, first, second, number)
-                    margins = match.margins(table, side, (players[first], players[second]), seed)
-                    wins[first, second] += np.count_nonzero(margins > 0)
-                    wins[second, first] += np.count_nonzero(margins < 0)
-                    draws[[i, j], [j, i]] += np.count_nonzero(margins == 0)
+                    leads[number].append(match.margins(table, side, (players[first], players[second]), seed))
+                    margins.setdefault((i, j), []).append(leads[number][-1] * (1 if first == i else -1))
+    if is_lopsided := any(map(_is_hopeless, leads)):
+        log.info("One side hardly ever has the higher return, so each result adds up a game on every side.")
+    wins, draws = np.zeros((2, len(players), len(players)), np.int64)
+    for (i, j), of_pair in margins.items():
+        results = np.sum(np.broadcast_arrays(*of_pair), 0).round(9) if is_lopsided else np.concatenate(of_pair)
+        wins[i, j], wins[j, i] = np.count_nonzero(results > 0), np.count_nonzero(results < 0)
+        draws[i, j] = draws[j, i] = np.count_nonzero(results == 0)
     return _write_ratings(match, frames, wins, draws, out)
+
+
+def _is_hopeless(leads: list[np.ndarray]) -> bool:
+    """Whether a side is behind whoever plays it, as a hunter's prey is. Its lead then says nothing of who is better."""
+    margins = np.concatenate(leads)
+    return np.count_nonzero(margins > 0) < _FEWEST_WINS * np.count_nonzero(margins)
 
 
 def _write_ratings(
