@@ -29,7 +29,7 @@ class RotatingEvaluator(Evaluator):
         groups, sides = self._open().envs[0].groups, self.settings.survey.sides
         self._homes = {seat: (group, index) for group in groups for index, seat in enumerate(group.seats)}
         self._guests: dict[int, _Guest] = {}  # by the id of a lineup
-        lineups, added = list(self.rules.lineups), {}
+        lineups, added = list(self.rules.lineups), dict[tuple[int, int], str]()
         opponents = list(dict.fromkeys(opponent for lineup in lineups for opponent in lineup.values()))
         for a, saved in learners.items():
             own = {seat for seat, (group, _) in self._homes.items() if group.a == a}

@@ -139,7 +139,7 @@ def rate(match: Match, others: Sequence[str], games: int | None, out: Path | Non
 def _is_hopeless(leads: list[np.ndarray]) -> bool:
     """Whether a side is behind whoever plays it, as a hunter's prey is. Its lead then says nothing of who is better."""
     margins = np.concatenate(leads)
-    return np.count_nonzero(margins > 0) < _FEWEST_WINS * np.count_nonzero(margins)
+    return bool(np.count_nonzero(margins > 0) < _FEWEST_WINS * np.count_nonzero(margins))
 
 
 def _write_ratings(
