@@ -13,24 +13,50 @@ import numpy as np
 import slm_lab
 from slm_lab.experiment.assembly.spec import load_playback_spec
 from slm_lab.experiment.runs.playback import playback_of
+from slm_lab.rollout.policy import Policy
 from slm_lab.storage.saved_run import SavedRun
 
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
+SQUARES = frozenset(range(9))
+
+
+def has_line(pieces: frozenset[int]) -> bool:
+    return any(pieces.issuperset(line) for line in LINES)
 
 
 @cache
 def value_of_move(own: frozenset[int], other: frozenset[int], square: int) -> int:
     own |= {square}
-    if any(own.issuperset(line) for line in LINES):
+    if has_line(own):
         return 1
-    return -max((value_of_move(other, own, free) for free in set(range(9)) - own - other), default=0)
+    return -max((value_of_move(other, own, free) for free in SQUARES - own - other), default=0)
 
 
-def minimax(observation: Any, mask: np.ndarray, rng: np.random.Generator) -> int:
+def best_moves(own: frozenset[int], other: frozenset[int]) -> list[int]:
+    values = {square: value_of_move(own, other, square) for square in sorted(SQUARES - own - other)}
+    return [square for square, value in values.items() if value == max(values.values())]
+
+
+def minimax(observation: Any, rng: np.random.Generator) -> int:
     """A random one of the best moves."""
     own, other = (frozenset(np.flatnonzero(observation["observation"][..., plane]).tolist()) for plane in (0, 1))
-    values = {square: value_of_move(own, other, square) for square in np.flatnonzero(mask).tolist()}
-    return int(rng.choice([square for square, value in values.items() if value == max(values.values())]))
+    return int(rng.choice(best_moves(own, other)))
+
+
+def chances_of_losing(policy: Policy) -> tuple[float, float]:
+    """The exact chance that a sampled game against minimax is lost, moving first and moving second."""
+
+    @cache
+    def chance(own: frozenset[int], other: frozenset[int], to_move: bool) -> float:
+        if has_line(own) or has_line(other) or own | other == SQUARES:
+            return has_line(other)
+        if not to_move:
+            return float(np.mean([chance(own, other | {square}, True) for square in best_moves(other, own)]))
+        board = np.array([[square in own, square in other] for square in range(9)], np.int8)
+        moves = policy.probabilities({"observation": board.reshape(3, 3, 2), "action_mask": 1 - board.sum(1)})
+        return sum(float(moves[square]) * chance(own | {square}, other, False) for square in SQUARES - own - other)
+
+    return chance(frozenset(), frozenset(), True), chance(frozenset(), frozenset(), False)
 
 
 def makes_four(pieces: np.ndarray, row: int, column: int) -> bool:
@@ -72,6 +98,9 @@ def main() -> None:
             returns = played["total_reward"][played["b"] == b]
             results = f"lost {np.count_nonzero(returns < 0)} of {len(returns)}, points {(1 + returns.mean()) / 2:.1%}"
             print(f"{policy}, moving {('first', 'second')[b]}: {results}")
+    if arguments.game == "tictactoe":
+        first, second = chances_of_losing(slm_lab.load_policy(arguments.run, checkpoint="last"))
+        print(f"sample, the exact chance of losing a game: {first:.1e} moving first, {second:.1e} moving second")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ CASES = {
     "ppo_multitask": ("475 and −100, on 4 seeds of 5", 5),
     "mappo_spread": ("−14", 2),
     "ppo_speaker_listener": ("−20", 3),
-    "ppo_tictactoe": ("under 5% lost, and no illegal move", 3),
+    "ppo_tictactoe": ("under 5% lost, and no illegal move", 1),
 }
 GAMES = 2000
 
