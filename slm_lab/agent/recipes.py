@@ -235,8 +235,9 @@ def _vdn(task: Task) -> Choices:
         "algorithm.training_frequency": Choice(pace, "each step of a team gives a transition for every seat"),
         "memory.max_size": Choice(200_000, "old steps are those of teammates who played otherwise"),
         **_following_target(0.008 / pace),
-        **_epsilon(0.1, 0.05),
-        **_adam(task, 1e-3),
+        "algorithm.explore_var_spec": Choice(
+            {"start_val": 0.5, "end_val": 0.1}, "each further joint reward takes several seats' chance moves at once"
+        ),
     }
 
 
