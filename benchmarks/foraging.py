@@ -33,9 +33,8 @@ def main() -> None:
         )
         for checkpoint, sample in [("best", False), ("last", True)] if arguments.algorithm == "MAPPO" else []:
             played = run.evaluate(episodes=EPISODES, sample=sample, checkpoint=checkpoint, seed=0)
-            print(
-                f"The {checkpoint} policy, {'sampled' if sample else 'greedy'}: {played.total_reward.sum() / EPISODES:.3f}"
-            )
+            team_return = played.total_reward.sum() / EPISODES
+            print(f"The {checkpoint} policy, {'sampled' if sample else 'greedy'}: {team_return:.3f}")
 
 
 if __name__ == "__main__":
