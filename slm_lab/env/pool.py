@@ -16,7 +16,7 @@ from slm_lab.env.findings import Findings
 from slm_lab.space.rows import Allocator
 from slm_lab.space.seeds import GlobalGenerators, derive_seed
 from slm_lab.spec.errors import RunError
-from slm_lab.workers.process import Worker
+from slm_lab.workers.process import Worker, usable_cores
 from slm_lab.workers.shared import shared_file
 
 _ALIGNMENT = 64
@@ -192,9 +192,12 @@ class Pool:
             stepper.close()
 
     def _start_workers(self) -> None:
+        spins = bool(self._local) and len(self._bounds) < usable_cores()  # each process has a core, and waits briefly
         for start, stop in self._bounds[len(self._workers) :]:
             copies = partial(_in_worker, self._plan, start, stop, self._render_mode)
-            self._workers.append(Worker(f"the worker for copies {start} to {stop - 1}", copies, self._file))
+            self._workers.append(
+                Worker(f"the worker for copies {start} to {stop - 1}", copies, self._file, spins=spins)
+            )
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         if self._is_stepping:

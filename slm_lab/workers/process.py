@@ -30,6 +30,7 @@ import cloudpickle
 import psutil
 
 from slm_lab.spec.errors import MachineError, RunError, SpecError
+from slm_lab.workers.spinning import Spinner
 from slm_lab.workers.warned import collect_warnings, show_warning
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -76,13 +77,20 @@ class Worker:
     """Builds `factory()` in a child. Each `send` of a method call is answered by one `receive`.
 
     Given a `shared` file, it builds `factory(descriptor)` with the child's own descriptor of that. The child's
-    warnings are shown by the parent. All that a `quiet` child prints or warns of is dropped.
+    warnings are shown by the parent. All that a `quiet` child prints or warns of is dropped. If it `spins`, each side
+    keeps its core awake for a moment while it waits for the other.
     """
 
     def __init__(
-        self, name: str, factory: Callable[..., object], shared: IO[bytes] | None = None, quiet: bool = False
+        self,
+        name: str,
+        factory: Callable[..., object],
+        shared: IO[bytes] | None = None,
+        quiet: bool = False,
+        spins: bool = False,
     ) -> None:
         self.name, self.awaited, self._quiet = name, False, quiet
+        self._spinner = Spinner() if spins else None
         self._payload, self._shared, self._key = cloudpickle.dumps(factory), shared, secrets.token_bytes(32)
         self._connections: list[Any] = []  # the one for calls, and one on which the child only waits for it to close
         self._process = subprocess.Popen(
@@ -108,7 +116,7 @@ class Worker:
             raise EOFError
         _, pid, address = line.split()
         self._connections = [Client(os.fsdecode(bytes.fromhex(address.decode())), authkey=self._key) for _ in range(2)]
-        self._connections[0].send((self._payload, self._shared is not None))
+        self._connections[0].send((self._payload, self._shared is not None, self._spinner))
         if self._shared:
             reduction.send_handle(self._connections[0], _as_handle(self._shared.fileno()), int(pid))
         return self._connections[0]
@@ -122,6 +130,8 @@ class Worker:
 
     def receive(self) -> Any:
         try:
+            if self._spinner:
+                self._spinner.wait_briefly(self.connection)
             result, error, warned = self.connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()
@@ -222,9 +232,11 @@ def serve() -> None:
     served: Any = None
     warned = collect_warnings()
     with contextlib.suppress(EOFError, OSError):
-        payload, shares_file = connection.recv()
+        payload, shares_file, spinner = connection.recv()
         shared = [_as_descriptor(reduction.recv_handle(connection))] if shares_file else []
         while True:
+            if spinner:
+                spinner.wait_briefly(connection)
             call = connection.recv_bytes()
             reply: tuple[Any, Exception | None]
             try:
