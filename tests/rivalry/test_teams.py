@@ -93,3 +93,12 @@ def test_a_team_in_a_gymnasium_environment_gets_a_seat_for_each_member(tmp_path)
     assert {body["seat"]: body["eval_return"] for body in bodies} == {"agent_0": 1, "agent_1": 2}
     spec["env"]["max_frame"] = 700
     assert slm_lab.Trial.resume(tmp_path, spec=slm_lab.make_spec(spec)).run()["sessions"][0]["frames"] == 700
+
+
+@pytest.mark.parametrize(("run_format", "copies"), [(2, 4), (3, 16)])
+def test_a_run_of_format_2_keeps_the_defaults_that_it_had(run_format, copies):
+    env = {"kind": "pettingzoo", "name": "tests.rivalry.games:TwoStep", "max_frame": 100_000, "isolation": "none"}
+    meta = {"format": run_format, "compile": False, "workers": 1}
+    session = session_of({"agent": {"algorithm": {"name": "QMIX"}}, "env": env, "meta": meta})
+    session.close()
+    assert (session.spec.env[0].num_envs, session.spec.agent[0].algorithm.mixer_norm) == (copies, run_format == 3)

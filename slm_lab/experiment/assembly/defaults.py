@@ -13,7 +13,7 @@ from slm_lab.agent.algorithm.base import ALGORITHMS
 from slm_lab.agent.memory.base import MEMORIES
 from slm_lab.agent.net.base import NETS
 from slm_lab.agent.net.conv import output_size
-from slm_lab.agent.recipes import GRID_NET, RECIPES, Choice, Choices, Task, for_memory
+from slm_lab.agent.recipes import GRID_NET, RECIPES, Choice, Choices, Recipe, Task, for_memory
 from slm_lab.agent.settings import AgentSettings
 from slm_lab.env.base import ENV_KINDS, EnvSettings
 from slm_lab.env.settings import SteppedSettings
@@ -25,6 +25,7 @@ from slm_lab.spec.errors import Key
 from slm_lab.spec.settings import with_defaults
 
 _ENV_KEYS = ("num_envs", "normalize_obs", "normalize_reward")
+_SHARED_IN_FORMAT_2 = {"MAPPO": "PPO", "VDN": "DQN", "QMIX": "DQN"}  # whose recipes these had
 _FRAMES_FOR_A_COPY = 3000  # at least, so that each plays some whole episodes
 _BYTES_FOR_COPIES = 2**30
 _PACING_KEYS = ("time_horizon", "training_frequency", "training_iter")
@@ -54,7 +55,7 @@ def tune_envs(spec: Spec, saved_agents: Mapping[int, dict[str, Any]]) -> Spec:
             starts = [saved_agents[a] for a in learners if a in saved_agents]
             choices = _scaling(env, list(learners.values()), starts)
             if isinstance(env, SteppedSettings) and not any(agent.offline for agent in learners.values()):
-                choices["num_envs"] = _copies(env, seating, learners)
+                choices["num_envs"] = _copies(env, seating, learners, spec.meta.format)
         choices = {key: choice for key, choice in choices.items() if key not in env.model_fields_set}
         envs.append(env.replace(**{key: choice.value for key, choice in choices.items()}))
         made |= {("env", e, key): choice for key, choice in choices.items()}
@@ -67,7 +68,7 @@ def tune_agent(spec: Spec, groups: Sequence[Group], rows: int) -> tuple[AgentSet
     family = _family(agent)
     if not (family and agent.learns):
         return agent, {}
-    task, recipe = _task_of(spec, groups, rows), RECIPES[family]
+    task, recipe = _task_of(spec, groups, rows), _recipe(family, spec.meta.format)
     net = GRID_NET if task.sees_grid and recipe.convolves_grids else {}
     agent = _with_values(agent, {path: choice.value for path, choice in net.items()})
     choices = recipe.choose(task) | for_memory(task)
@@ -100,6 +101,10 @@ def _family(agent: AgentSettings) -> str | None:
     return next((name for name in built_in if name in RECIPES), None)
 
 
+def _recipe(family: str, run_format: int) -> Recipe:
+    return RECIPES[_SHARED_IN_FORMAT_2.get(family, family) if run_format <= 2 else family]
+
+
 def _scaling(env: EnvSettings, learners: list[AgentSettings], starts: list[dict[str, Any]]) -> Choices:
     choices = {"normalize_obs": Choice("vectors", "nets see the same in any units")}
     needs_raw_rewards = any(
@@ -125,7 +130,7 @@ def _has_keys_of_its_own(agent: AgentSettings) -> bool:
     return bool(type(agent.algorithm).model_fields.keys() - getattr(built_in, "model_fields", {}).keys())
 
 
-def _copies(env: SteppedSettings, seating: Seating, learners: dict[int, AgentSettings]) -> Choice:
+def _copies(env: SteppedSettings, seating: Seating, learners: dict[int, AgentSettings], run_format: int) -> Choice:
     for agent, key in product(learners.values(), _PACING_KEYS):
         if agent.given(f"algorithm.{key}"):
             return Choice(1, f"the spec sets {key}")
@@ -134,7 +139,7 @@ def _copies(env: SteppedSettings, seating: Seating, learners: dict[int, AgentSet
     if env.sets_own_copies:
         return Choice(1, "the environment decides how many copies it has")
     bodies = {a: 1 if ENV_KINDS.find(env.kind).has_seats else count or 1 for a, count in seating.counts.items()}
-    wanted = min(RECIPES[_family(agent) or ""].rows // bodies[a] for a, agent in learners.items())
+    wanted = min(_recipe(_family(agent) or "", run_format).rows // bodies[a] for a, agent in learners.items())
     limits = {
         "acting for several at once costs little more than for one": wanted,
         "the budget is small": env.frame_budget // (_FRAMES_FOR_A_COPY * sum(bodies.values())),
