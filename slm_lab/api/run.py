@@ -2,6 +2,7 @@
 
 import base64
 import html
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ from slm_lab.cli.progress import Display
 from slm_lab.env.base import EnvSettings
 from slm_lab.env.held_out import WHOLE
 from slm_lab.experiment.assembly.spec import load_playback_spec
+from slm_lab.experiment.runs.matches import Match, rate
 from slm_lab.experiment.runs.playback import playback_of
 from slm_lab.experiment.runs.trial import Trial
 from slm_lab.rollout.policy import Policy, load_policy
@@ -113,6 +115,21 @@ class TrainedRun:
             playback.evaluate(episodes, seed)
         table = pd.concat([pd.DataFrame(block) for block in playback.episodes] or [pd.DataFrame()], ignore_index=True)
         return table.drop(columns=["a", "e", "b"]) if len(entry["bodies"]) == 1 else table
+
+    def rate(self, *others: Any, episodes: int | None = None, seed: int | None = None) -> "pd.DataFrame":
+        """For a game: play every pair of players, write the cross-play table, and return a rating for each player.
+
+        The players are Random, the run's policies, some of its league, and the `others`. Each of those is another run
+        or a function. A pair plays `episodes` games on each side.
+        """
+        import pandas as pd
+
+        naming, saved = Naming(self._objects), self._saved
+        names = [naming.reference(other, "opponent") if callable(other) else os.fspath(other) for other in others]
+        entry = saved.best_session()
+        with giving(naming.objects):
+            spec = load_playback_spec(saved, entry["trial"], lacking=self._arguments)
+            return pd.DataFrame(rate(Match(saved, entry, spec, seed), names, episodes, None)["ratings"])
 
     def resume(self, frames: float | None = None, *, overrides: Mapping[str, Any] | None = None) -> Self:
         """Continue training from the latest checkpoint, up to the run's budget or to a new total of `frames`."""

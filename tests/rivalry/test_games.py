@@ -268,3 +268,15 @@ def test_an_opponent_from_elsewhere_brings_no_code(opponent, tmp_path, monkeypat
     with pytest.raises(slm_lab.SpecError, match="from inside the run"):
         slm_lab.open_run("theirs").evaluate()
     assert not (tmp_path / "marker").exists()
+
+
+def test_a_game_that_has_no_name_is_rated_from_python(tmp_path):
+    class Local(Higher):
+        pass
+
+    def highest(observation):
+        return 2
+
+    run = slm_lab.train(Local, frames=16, seed=0, out=tmp_path, overrides={"meta.eval_episodes": 1})
+    ratings = run.rate(highest, episodes=40).set_index("player").rating
+    assert ratings.index[0] == "highest" and ratings["highest"] > 150 and ratings["Random"] == 0
