@@ -277,6 +277,21 @@ def test_a_stored_run_of_format_2_opens_whole(tmp_path):
     trial = slm_lab.Trial.resume(shutil.copytree(run, tmp_path / "copy"), longer, trust=True)
     entry = trial.run()["sessions"][0]
     assert (entry["frames"], entry["caveats"], trial.session.algorithms[1].visits.total) == (1200, {}, 600)
+    assert trial.spec.meta.overlap is False
     assert trial.spec.env[0].normalize_obs == "vectors" and entry["updates"] > summary["sessions"][0]["updates"]
+    episodes = slm_lab.load_run(tmp_path / "copy", "episodes")[0, 0, 0]
+    assert episodes[: len(stored := slm_lab.load_run(run, "episodes")[0, 0, 0])].equals(stored)
+
+
+def test_a_stored_run_of_format_3_opens_whole(tmp_path):
+    """It has tuned DQN, which trains while CartPole steps, and was stopped with a training still to come."""
+    run = Path(__file__).with_name("format_3")
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["format"] == 3 and summary["sessions"][0]["updates"] == 44
+    policy = slm_lab.load_policy(run, checkpoint="last")
+    assert weights_sha256([policy.learner.weights()]) == summary["sessions"][0]["weights_sha256"]
+    trial = slm_lab.Trial.resume(shutil.copytree(run, tmp_path / "copy"), {"env.max_frame": 300})
+    entry = trial.run()["sessions"][0]
+    assert (entry["frames"], entry["updates"], entry["caveats"], trial.spec.meta.overlap) == (300, 69, {}, True)
     episodes = slm_lab.load_run(tmp_path / "copy", "episodes")[0, 0, 0]
     assert episodes[: len(stored := slm_lab.load_run(run, "episodes")[0, 0, 0])].equals(stored)
