@@ -32,6 +32,7 @@ setup: $(VENV)/.all
 
 bench: $(VENV)/.all
 	$(BIN)/python benchmarks/speed.py $(CASES)
+	$(if $(CASES),,$(BIN)/python benchmarks/three_keys.py scores)
 	$(if $(CASES),,$(BIN)/python benchmarks/three_keys.py time)
 	$(if $(CASES),,$(BIN)/python benchmarks/three_keys.py sac)
 
