@@ -9,7 +9,7 @@ import tempfile
 import slm_lab
 
 ENV, EPISODES = "lbforaging:Foraging-8x8-2p-2f-coop-v3", 500
-CASES = {"MAPPO": (5_000_000, {}), "QMIX": (2_000_000, {"gamma": 0.95})}  # the budget, and keys of the algorithm
+CASES = {"MAPPO": (5_000_000, {}), "QMIX": (1_600_000, {"gamma": 0.95})}  # the budget, and keys of the algorithm
 
 
 def main() -> None:
