@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
+from slm_lab.space.seeds import derive_seed
 from slm_lab.spec.errors import SpecError
 
 _MOST_CHANNELS = 4
@@ -48,6 +49,11 @@ class Episode:
             truncations=np.arange(steps) == steps - 1,
             infos=self.infos[: steps + 1],
         )
+
+
+def episode_seed(seed: int, number: int) -> int:
+    """The seed of an extraction's episode with this number. No two numbers get the same."""
+    return (derive_seed(seed, "episode") + number) % 2**31
 
 
 def _each(tree: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from slm_lab.dataset.episode import Episode
+from slm_lab.dataset.episode import Episode, episode_seed
 from slm_lab.env.base import Env
 from slm_lab.rollout.evaluation import Evaluator
 from slm_lab.space.decoding import observations_of
@@ -16,7 +16,6 @@ from slm_lab.space.group import Group
 from slm_lab.space.observations import MASK
 from slm_lab.space.rows import Columns, join
 from slm_lab.space.seat_ids import bare_space
-from slm_lab.space.seeds import derive_seed
 from slm_lab.storage.files import file_stem
 
 
@@ -45,7 +44,7 @@ class SeatRecorder:
     def episodes(self, rounds: int | None) -> Iterator[tuple[SeatKind, Episode]]:
         """Round by round, in the order in which they end."""
         for number in count() if rounds is None else range(rounds):
-            seed = (derive_seed(self._seed, "episode") + number) % 2**31
+            seed = episode_seed(self._seed, number)
             self._open, self._finished, self._resting = {}, [], set()
             self._evaluator.run_lineup({}, seed, 1, self._take)
             assert self._evaluator.loop

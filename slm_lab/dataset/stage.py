@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from slm_lab.dataset.episode import Episode, Padding
+from slm_lab.dataset.episode import Episode, Padding, episode_seed
 from slm_lab.dataset.players import make_player
 from slm_lab.dataset.settings import ExtractSettings
 from slm_lab.env.gymnasium.factory import Factory
@@ -98,7 +98,7 @@ class Stage:
         self._buffers: dict[int, Frames] = {}
 
     def episode(self, number: int, keep_observations: bool = True, most_steps: int = sys.maxsize) -> Episode:
-        seed, steps = (derive_seed(self._seed, "episode") + number) % 2**31, []  # no two alike
+        seed, steps = episode_seed(self._seed, number), []
         with self._seeded(seed):
             for step in islice(self._steps(seed), min(most_steps, sys.maxsize - 1) + 1):
                 observation = step.observation if keep_observations else None
